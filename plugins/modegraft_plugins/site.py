@@ -1,0 +1,41 @@
+"""The adapter for any module that the user names with ``site=``."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from modegraft import Adapter, AdapterOptions, InputError, Latents, Lineage, Tap, hookimpl
+
+
+class SiteAdapter(Adapter):
+    """Reads a module's output as ``(batch, time, *latent)``.
+
+    An output of two axes is one step, ``(batch, latent)``. Calls that feed one another, as a
+    recurrent cell's do, then form a trajectory.
+    """
+
+    def watch(self, tap: Tap) -> None:
+        lineage = Lineage()
+
+        def read(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+            states = output[0] if isinstance(output, tuple | list) else output
+            if not isinstance(states, Tensor) or states.ndim < 2:
+                got = tuple(states.shape) if isinstance(states, Tensor) else type(states).__name__
+                raise InputError(
+                    f"The module at site={self.options.site!r} returned {got}. "
+                    "Name one that returns a tensor (batch, time, *latent)."
+                )
+            # The next layer may work in place.
+            kept = states.clone()
+            if states.ndim > 2:
+                tap.emit(Latents(kept))
+            else:
+                before = lineage.record([*args, *kwargs.values()], states, kept)
+                tap.emit(Latents(kept[:, None], before=before))
+
+        tap.after(self.host, read)
+
+
+@hookimpl(trylast=True)
+def modegraft_adapter(model: nn.Module, options: AdapterOptions) -> Adapter | None:
+    return None if options.site is None else SiteAdapter(model, options)

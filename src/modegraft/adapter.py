@@ -1,0 +1,77 @@
+"""What a plugin tells modegraft about one kind of host."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from modegraft.data.grid import Grid
+from modegraft.errors import InputError
+from modegraft.latents import Transition
+from modegraft.taps import Tap
+
+Rollout = Callable[[Tensor, Tensor | None], Tensor]
+"""Frames ``(batch, *frame)`` and times to ``(batch, time, *frame)``. ``None`` is one time step."""
+
+
+@dataclass(frozen=True)
+class AdapterOptions:
+    """What the user passed.
+
+    Attributes:
+        root: The user's model. The module offered to a plugin is this or lies inside it.
+        site: The dotted name that the user gave for the offered module, if any.
+        transition: The user's z to T(z), which replaces the adapter's.
+    """
+
+    root: nn.Module
+    site: str | None = None
+    transition: Transition | None = None
+
+
+class Adapter(ABC):
+    """Access to one host. ``watch`` serves ``attach``; the other methods serve ``wrap``."""
+
+    def __init__(self, host: nn.Module, options: AdapterOptions) -> None:
+        self.host = host
+        self.options = options
+
+    @abstractmethod
+    def watch(self, tap: Tap) -> None:
+        """Install listeners on ``tap`` that ``tap.emit`` the latents of each forward pass."""
+
+    def grid(self, frame: tuple[int, ...]) -> Grid | None:
+        """Where the entries of a frame lie. Without a grid, each entry is its own channel."""
+        return None
+
+    def respond(self, frames: Tensor) -> Tensor:
+        """The host's output ``(batch, ...)`` after reading frames ``(batch, time, *frame)``.
+
+        This is how the host serves as encoder and as forcing. A host without memory reads the
+        last frame.
+        """
+        raise InputError(
+            f"{type(self).__name__} cannot call a {type(self.host).__name__} on frames, so it "
+            "cannot be wrapped. Use attach, or fit without a host."
+        )
+
+    def predict(self, frame: Tensor, step: float) -> Tensor:
+        """The host's own forecast from ``(batch, *frame)``, a time ``step`` later."""
+        return self.respond(frame[:, None])
+
+    def call(self, rollout: Rollout, *args: Any, **kwargs: Any) -> Any:
+        """Answer a call in the host's signature. By default, a frame gives the next frame."""
+        given = args[0] if args else kwargs.get("x")
+        if not isinstance(given, Tensor):
+            raise InputError("The call has no frames. Pass a tensor first, or as x=.")
+        return rollout(given, None)[:, -1]
+
+    def observe(self, frames: Tensor, t: Tensor) -> None:  # noqa: B027
+        """Be told of a wrapped model's rollout ``(batch, time, *frame)`` at times ``t``."""
+
+
+def comes_from(model: nn.Module, package: str) -> bool:
+    """Whether the model's class or one of its bases is from ``package``, without importing it."""
+    return any(cls.__module__.partition(".")[0] == package for cls in type(model).__mro__)

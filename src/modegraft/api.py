@@ -1,0 +1,114 @@
+"""The three ways in: ``attach``, ``wrap`` and ``fit``."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from modegraft.adapter import AdapterOptions
+from modegraft.data.trajectories import Trajectories
+from modegraft.errors import InputError, check_count
+from modegraft.graft import Graft
+from modegraft.latents import Transition
+from modegraft.model import ModalModel, Role
+from modegraft.registry import registry
+
+
+def attach(
+    model: nn.Module,
+    method: str = "observability",
+    *,
+    site: str | None = None,
+    transition: Transition | None = None,
+    **options: Any,
+) -> Graft:
+    """Attach a method to a model in place. Its outputs, class and checkpoint keys do not change.
+
+    Args:
+        model: A host, or any module with one inside it.
+        method: The name of an installed method.
+        site: The dotted name of the submodule to tap. A plain module's output is read as
+            ``(batch, time, *latent)``.
+        transition: z to T(z) on ``(batch, *latent)``, where the adapter cannot supply it.
+        **options: The method's. ``"observability"`` takes ``modes``, ``total_steps`` and
+            ``weight``; see ``ObservabilityRegularizer``. ``None`` stands for the default.
+    """
+    factory = registry().method(method)
+    options = {name: value for name, value in options.items() if value is not None}
+    signature = inspect.signature(factory)
+    try:
+        signature.bind(None, **options)
+    except TypeError as error:
+        known = ", ".join(["site", "transition", *list(signature.parameters)[1:]])
+        raise InputError(f"{method!r} {error}. Its options are: {known}.") from None
+    if not (transition is None or callable(transition)):
+        raise InputError(f"transition is {transition!r}. Pass a function from z to T(z).")
+    return factory(registry().adapter(AdapterOptions(model, site, transition)), **options)
+
+
+def wrap(
+    host: nn.Module,
+    values: Any,
+    t: Any,
+    *,
+    modes: int | str = "auto",
+    role: Role = "forcing",
+    seed: int = 0,
+) -> ModalModel:
+    """Put a host inside a modal bottleneck that starts from the data.
+
+    The result is called exactly as the host is, and shares its weights. Train it in your own
+    loop, adding its ``penalty()``.
+
+    Args:
+        host: The model to wrap. It is not changed.
+        values: One trajectory ``(time, *frame)`` or a list of them, each frame laid out as the
+            host's input. NaN means not observed.
+        t: One time per frame, or a list of such.
+        modes: A limit on the number of modes, a conjugate pair counting as one.
+        role: ``"forcing"`` calls the host at every step, and suits nonlinear dynamics.
+            ``"encoder"`` calls it once, and the modes then decay freely.
+        seed: For the weights that are added around the host.
+    """
+    if host is None:
+        raise InputError("wrap needs a host. To find modes without one, call fit(values, t).")
+    return _start(Trajectories.read(values, t), host, modes, role, seed)
+
+
+def fit(
+    values: Any,
+    t: Any,
+    host: nn.Module | None = None,
+    *,
+    modes: int | str = "auto",
+    steps: int | None = None,
+    role: Role = "forcing",
+    seed: int = 0,
+) -> ModalModel:
+    """Fit damped modes to data. With a host, ``wrap`` it and train both, the host in place.
+
+    Args:
+        steps: A cap on optimiser steps. Without a host none are needed.
+        seed: Also decides the order of the training windows.
+
+    The other arguments are those of ``wrap``.
+    """
+    if steps is not None:
+        steps = check_count("steps", steps, minimum=0)
+    data = Trajectories.read(values, t)
+    model = _start(data, host, modes, role, seed)
+    if host is not None and steps != 0:
+        from modegraft.training.fit import DEFAULT_STEPS, train
+
+        train(model, data, steps or DEFAULT_STEPS, seed)
+    return model
+
+
+def _start(
+    data: Trajectories, host: nn.Module | None, modes: int | str, role: Role, seed: int
+) -> ModalModel:
+    seed = check_count("seed", seed, minimum=0)
+    if isinstance(host, ModalModel):
+        raise InputError("This model is already wrapped. Pass its .host, or train it as it is.")
+    adapter = None if host is None else registry().adapter(AdapterOptions(host))
+    return registry().method("modal")(adapter, data=data, modes=modes, role=role, seed=seed)

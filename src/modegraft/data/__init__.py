@@ -1,0 +1,1 @@
+"""Checked trajectories and the grids they are sampled on."""

@@ -1,0 +1,1 @@
+"""Generated systems and the experiments that run on them."""

@@ -1,0 +1,51 @@
+"""Recognise calls that feed one another, and so form a rollout."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+MAX_NODES = 2048
+
+
+class _Call(NamedTuple):
+    node: Any
+    output: Tensor
+    state: Tensor
+
+
+class Lineage:
+    """The last few calls of a module that takes one step per call."""
+
+    def __init__(self) -> None:
+        self._calls: deque[_Call] = deque(maxlen=8)
+
+    def record(self, inputs: Iterable[object], output: Tensor, state: Tensor) -> Tensor | None:
+        """Remember a call, and return the state of the latest call that it continues.
+
+        A call continues another if one of its inputs was computed from the other's output, or is
+        that output detached.
+        """
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        newest_first = [call for call in reversed(self._calls) if call.state.shape == state.shape]
+        reached = _reached(tensors, [call.node for call in newest_first])
+        # Holding the output keeps its memory from being reused, so shared storage is no accident.
+        self._calls.append(_Call(output.grad_fn, output.detach(), state.detach()))
+        for call in newest_first:
+            if call.node in reached or any(x.is_set_to(call.output) for x in tensors):
+                return call.state
+        return None
+
+
+def _reached(tensors: list[Tensor], targets: list[Any]) -> set[Any]:
+    """Autograd nodes behind ``tensors``, nearest first, until the first target is among them."""
+    queue = deque(x.grad_fn for x in tensors if x.grad_fn is not None)
+    seen = set(queue)
+    while queue and targets and targets[0] not in seen and len(seen) < MAX_NODES:
+        node = queue.popleft()
+        if node not in targets:
+            parents = [p for p, _ in node.next_functions if p is not None and p not in seen]
+            seen.update(parents)
+            queue.extend(parents)
+    return seen

@@ -1,0 +1,1 @@
+"""The stable modal bottleneck: numerics that know nothing of hosts."""

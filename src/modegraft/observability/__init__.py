@@ -1,0 +1,1 @@
+"""The observability regularizer: numerics that know nothing of hosts."""

@@ -1,0 +1,105 @@
+"""The spectrum of the best affine step between pairs of states (EDMD)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from modegraft.errors import InputError
+
+RANK_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Modes by falling modulus. A conjugate pair is one mode; the constant is set aside.
+
+    Attributes:
+        eigenvalues: Complex, ``(modes,)``, with imaginary part of at least 0.
+        functions: Complex, ``(features, modes)``. The eigenfunctions are
+            ``f(x) = (x - mean) @ functions``, of unit mean square.
+        shapes: Complex, ``(features, modes)``, such that ``x = mean + Re(shapes @ f(x))``.
+        mean: ``(features,)``.
+        drift: Complex, ``(modes,)``, the constant in ``f(y) = eigenvalue f(x) + drift``.
+        residuals: ``(modes,)``, the root mean square of what that equation misses.
+        errors: ``(modes,)``, the standard error of each eigenvalue.
+    """
+
+    eigenvalues: Tensor
+    functions: Tensor
+    shapes: Tensor
+    mean: Tensor
+    drift: Tensor
+    residuals: Tensor
+    errors: Tensor
+
+    @property
+    def poles(self) -> Tensor:
+        """Logarithms of the eigenvalues, per step."""
+        return torch.complex(self.eigenvalues.abs().clamp(min=1e-8).log(), self.eigenvalues.angle())
+
+
+def edmd(x: Tensor, y: Tensor, *, stable: bool = False) -> Spectrum:
+    """Extended dynamic mode decomposition: the eigenpairs of G⁺H, in float64.
+
+    G is the covariance of the features and H their covariance with the features one step later.
+    Directions in which the features do not vary are left out.
+
+    Args:
+        x: Features of states, ``(pairs, features)``.
+        y: Features of the states one step later, the same shape.
+        stable: Whether to reflect eigenvalues outside the unit circle into it.
+    """
+    x, y = torch.as_tensor(x).detach().double(), torch.as_tensor(y).detach().double()
+    if x.ndim != 2 or x.shape != y.shape or len(x) < 2 or not x.numel():
+        raise InputError(
+            f"x has shape {tuple(x.shape)} and y has {tuple(y.shape)}. "
+            "Pass both as (pairs, features), with at least 2 pairs."
+        )
+    if not (x.isfinite().all() and y.isfinite().all()):
+        raise InputError("x or y holds NaN or infinity. Leave out those pairs.")
+    count, mean, shift = len(x), x.mean(0), y.mean(0) - x.mean(0)
+    x, y = x - mean, y - mean - shift
+    # Standardising first keeps a feature in small units from being taken for rounding error.
+    scale = x.square().mean(0).sqrt()
+    scale = scale.where(scale > 1e-6 * mean.abs(), torch.inf)
+    variance, axes = torch.linalg.eigh((x / scale).T @ (x / scale) / count)
+    keep = variance > RANK_TOLERANCE**2 * variance[-1]
+    whiten = axes[:, keep] / variance[keep].sqrt() / scale[:, None]
+    now, later = x @ whiten, y @ whiten
+    step = now.T @ later / count
+    eigenvalues, vectors = torch.linalg.eig(_reflected(step) if stable else step)
+    duals = torch.linalg.pinv(vectors)
+
+    order = eigenvalues.abs().argsort(descending=True, stable=True)
+    order = order[eigenvalues[order].imag >= 0]
+    eigenvalues, vectors, duals = eigenvalues[order], vectors[:, order], duals[order]
+    miss = later - now @ step
+    power = (vectors.conj() * ((miss.T @ miss / count).cdouble() @ vectors)).sum(0).real
+    residuals = power.clamp(min=0).sqrt()
+    sampling = residuals * duals.norm(dim=1) / max(count - len(vectors) - 1, 1e-12) ** 0.5
+    functions = whiten.cdouble() @ vectors
+    return Spectrum(
+        eigenvalues=eigenvalues,
+        functions=functions,
+        shapes=(x.T @ now / count).cdouble() @ duals.T * (1 + (eigenvalues.imag > 0)),
+        mean=mean,
+        drift=shift.cdouble() @ functions,
+        residuals=residuals,
+        # Noise on x shrinks an eigenvalue by about half its squared residual.
+        errors=torch.hypot(sampling, residuals.square() / 2),
+    )
+
+
+def _reflected(step: Tensor) -> Tensor:
+    """A nearby stable matrix. Its eigenvectors move too: they may be nearly parallel."""
+    from scipy.linalg import schur
+
+    triangle, frame = (torch.from_numpy(part) for part in schur(step.numpy()))
+    first = 0
+    while first < len(triangle):
+        size = 1 + int(first + 1 < len(triangle) and triangle[first + 1, first] != 0)
+        block = triangle[first : first + size, first : first + size]
+        block /= block.det().abs().pow(2 / size).clamp(min=1)
+        first += size
+    return frame @ triangle @ frame.T
