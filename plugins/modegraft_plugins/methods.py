@@ -1,6 +1,7 @@
 """The two built-in methods."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from modegraft import (
     Adapter,
@@ -12,7 +13,6 @@ from modegraft import (
 )
 from modegraft.data.trajectories import Trajectories
 from modegraft.hookspecs import Factory
-from modegraft.model import Role
 from modegraft.wrapping import start_from_data
 
 
@@ -24,20 +24,14 @@ def observability(
 
 
 def modal(
-    adapter: Adapter | None,
-    *,
-    data: Trajectories | None = None,
-    modes: int | str = "auto",
-    role: Role = "forcing",
-    seed: int = 0,
-    **_: object,
+    adapter: Adapter | None, *, data: Trajectories | None = None, **options: Any
 ) -> ModalModel:
     if data is None:
         raise InputError(
             "The modal bottleneck starts from data, so it cannot be attached. "
             "Call modegraft.wrap(model, values, t) instead."
         )
-    return start_from_data(data, adapter, modes, role, seed)
+    return start_from_data(data, adapter, **options)
 
 
 @hookimpl

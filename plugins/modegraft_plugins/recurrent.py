@@ -36,9 +36,11 @@ class RecurrentAdapter(Adapter):
         return self._batch_first(output[0] if isinstance(output, tuple) else output)[:, -1]
 
     def call(self, rollout: Rollout, input: Tensor, hx: object = None) -> Any:
-        """Each frame of a sequence gives the next. The frame is the whole state: hx adds nothing."""
+        """Each frame gives the next. A frame is the whole state, so hx is unused."""
         if not isinstance(input, Tensor) or input.ndim < 2:
-            raise InputError("A wrapped recurrent model takes a tensor of frames, as its host does.")
+            raise InputError(
+                "A wrapped recurrent model takes a tensor of frames, as its host does."
+            )
         axes = min(input.ndim - 1, 2)
         following = rollout(input.flatten(0, axes - 1), None)[:, -1].reshape(input.shape)
         if self.options.root is not self.host:

@@ -49,7 +49,9 @@ class HostLink(nn.Module):
         """``(batch, time, rank)`` to ``(batch, size)``."""
         output = self.adapter.respond(self._for_host(basis.expand(coefficients)))
         output = output.reshape(len(output), -1).to(coefficients.device)
-        return self.gain * self.head(basis.project(output) if self.gives_frames else output.double())
+        return self.gain * self.head(
+            basis.project(output) if self.gives_frames else output.double()
+        )
 
     def predict(self, basis: Basis, coefficients: Tensor, step: float) -> Tensor:
         """The host's own forecast of the next state: ``(batch, rank)`` to the same."""

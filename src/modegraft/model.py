@@ -118,7 +118,7 @@ class ModalModel(nn.Module):
         """
         basis = self.basis
         mixing = self.bottleneck.mixing[:, table_order(self.bottleneck.poles())]
-        shapes = mixing.T @ (basis.table * basis.scale[:, None]).T.cdouble()
+        shapes = mixing.T @ (basis.table * basis.scale[:, None]).T.to(torch.cdouble)
         weights = basis.weights * basis.grid.weights.sum() * len(basis.weights)
         weights = weights / len(basis.grid.weights)
         norm = (shapes.abs().square() * weights).sum(1, keepdim=True).sqrt()

@@ -125,7 +125,9 @@ def registry() -> Registry:
 
 def _skip(plugin: str, error: Exception) -> str:
     reason = f"{type(error).__name__}: {error}"
-    warnings.warn(f"Skipped the modegraft plugin {plugin}: {reason}", ModegraftWarning, stacklevel=2)
+    warnings.warn(
+        f"Skipped the modegraft plugin {plugin}: {reason}", ModegraftWarning, stacklevel=2
+    )
     return reason
 
 

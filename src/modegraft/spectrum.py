@@ -75,16 +75,16 @@ def edmd(x: Tensor, y: Tensor, *, stable: bool = False) -> Spectrum:
     order = order[eigenvalues[order].imag >= 0]
     eigenvalues, vectors, duals = eigenvalues[order], vectors[:, order], duals[order]
     miss = later - now @ step
-    power = (vectors.conj() * ((miss.T @ miss / count).cdouble() @ vectors)).sum(0).real
+    power = (vectors.conj() * ((miss.T @ miss / count).to(torch.cdouble) @ vectors)).sum(0).real
     residuals = power.clamp(min=0).sqrt()
     sampling = residuals * duals.norm(dim=1) / max(count - len(vectors) - 1, 1e-12) ** 0.5
-    functions = whiten.cdouble() @ vectors
+    functions = whiten.to(torch.cdouble) @ vectors
     return Spectrum(
         eigenvalues=eigenvalues,
         functions=functions,
-        shapes=(x.T @ now / count).cdouble() @ duals.T * (1 + (eigenvalues.imag > 0)),
+        shapes=(x.T @ now / count).to(torch.cdouble) @ duals.T * (1 + (eigenvalues.imag > 0)),
         mean=mean,
-        drift=shift.cdouble() @ functions,
+        drift=shift.to(torch.cdouble) @ functions,
         residuals=residuals,
         # Noise on x shrinks an eigenvalue by about half its squared residual.
         errors=torch.hypot(sampling, residuals.square() / 2),

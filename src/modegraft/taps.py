@@ -23,6 +23,10 @@ class Tap:
     validation is never recorded. A copy or pickle of the host has the same hooks, switched off.
     """
 
+    method: str
+    host: nn.Module
+    root: nn.Module
+
     def __init__(
         self, method: str, host: nn.Module, root: nn.Module, sink: Callable[[Latents], None]
     ) -> None:

@@ -87,7 +87,7 @@ def _state_fit(data: Trajectories, grid: Grid, count: int | None) -> tuple[Basis
 
 
 def _free_fit(data: Trajectories, grid: Grid, count: int | None) -> tuple[Basis, Series, Modes]:
-    """Modes of free decay. Entries that were not observed are refilled from the fit until settled."""
+    """Modes of free decay. Missing entries are refilled from the fit until settled."""
     rows, missing = _filled(data)
     modes = None
     for round_ in range(FILL_ROUNDS):

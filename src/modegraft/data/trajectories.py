@@ -90,7 +90,9 @@ def is_list(given: Any) -> bool:
 
 def as_trajectories(name: str, given: Any) -> list[Tensor]:
     """One trajectory or a list of them, as tensors ``(time, *frame)`` of one frame shape."""
-    named = {f"{name}[{i}]": one for i, one in enumerate(given)} if is_list(given) else {name: given}
+    named = (
+        {f"{name}[{i}]": one for i, one in enumerate(given)} if is_list(given) else {name: given}
+    )
     series = [as_tensor(label, one) for label, one in named.items()]
     for label, frames in zip(named, series, strict=True):
         if frames.ndim == 0 or frames.numel() == 0:

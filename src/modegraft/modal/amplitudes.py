@@ -35,10 +35,10 @@ def normal_equations(
         mixed = (mixing.mH @ mixing) * (decays.mH @ decays)
     else:
         response = mixing * decays[:, :, None]
-        weighted = overlap.cdouble() @ response
+        weighted = overlap.to(torch.cdouble) @ response
         plain = einsum(response, weighted, "b t f m, b t f n -> b m n")
         mixed = einsum(response.conj(), weighted, "b t f m, b t f n -> b m n")
     upper = to_real((mixed + plain).conj())
     lower = to_real(1j * (mixed - plain).conj())
-    right = (decays * (observed.cdouble() @ mixing)).sum(1).conj()
+    right = (decays * (observed.to(torch.cdouble) @ mixing)).sum(1).conj()
     return torch.cat([upper, lower], dim=-2) / 2, to_real(right)

@@ -90,10 +90,8 @@ def _refuse_growth(series: Series, fit: Fit) -> None:
     growing = modes.poles.real * modes.span > 0.5
     if not growing.any():
         return
-    start = series.values[:, : max(series.valid.shape[1] // 8, 1)].mean(1, keepdim=True)
-    departure = (series.values - start)[series.valid].square().sum(1)
-    progress = (series.ticks / series.ticks.amax(1, keepdim=True))[series.valid]
-    early, late = departure[progress <= 0.5].mean(), departure[progress > 0.75].mean()
+    progress = series.ticks / series.ticks.amax(1, keepdim=True)
+    early, late = _motion(series, progress <= 1 / 3), _motion(series, progress >= 2 / 3)
     stable = refine(series, modes, 2 * MIN_DECAY, iterations=6)
     if late > 2 * early and stable.cost > 2 * fit.cost:
         factor = float((modes.poles.real[growing] * modes.span).exp().min())
@@ -102,3 +100,10 @@ def _refuse_growth(series: Series, fit: Fit) -> None:
             "damped modes cannot continue. Fit the part after the growth, remove the trend, or "
             "pass host= so that a nonlinear model supplies the growth."
         )
+
+
+def _motion(series: Series, window: Tensor) -> Tensor:
+    """The variance of the frames in ``window`` about each sequence's mean there."""
+    inside = (window & series.valid)[..., None]
+    mean = (series.values * inside).sum(1, keepdim=True) / inside.sum(1, keepdim=True)
+    return ((series.values - mean) * inside).square().sum() / inside.sum()

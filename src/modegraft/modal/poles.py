@@ -37,7 +37,7 @@ class Poles(nn.Module):
 def growth(poles: Tensor, ticks: Tensor) -> Tensor:
     """exp(pole t), complex128 ``(..., modes)``, for ``ticks`` of any shape."""
     # Single precision loses the phase after about a million steps.
-    return (ticks.double()[..., None] * poles.cdouble()).exp()
+    return (ticks.double()[..., None] * poles.to(torch.cdouble)).exp()
 
 
 def held_response(poles: Tensor, ticks: Tensor) -> Tensor:

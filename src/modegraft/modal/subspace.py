@@ -45,7 +45,7 @@ def delayed_modes(series: Series, most: int, least: int = 2) -> Modes:
     spectrum = edmd(*successive(Series(embedded @ axes, even.ticks, valid)))
     return Modes(
         poles=spectrum.poles,
-        mixing=axes[:features].cdouble() @ spectrum.shapes,
+        mixing=axes[:features].to(torch.cdouble) @ spectrum.shapes,
         offset=series.rows.mean(0),
         amplitudes=spectrum.poles.new_ones(len(series.values), len(spectrum.poles)),
         noise=0.0,
@@ -71,7 +71,7 @@ def state_modes(series: Series, count: int | None) -> Modes:
     # A conserved quantity has no fixed point to find, so it is left at its mean.
     gap = 1 - spectrum.eigenvalues
     rest = spectrum.drift * gap.conj() / (gap.abs().square() + (0.01 / span) ** 2)
-    starts = (series.values[:, 0, :size] - spectrum.mean).cdouble() @ spectrum.functions
+    starts = (series.values[:, 0, :size] - spectrum.mean).to(torch.cdouble) @ spectrum.functions
     return Modes(
         poles=torch.complex(spectrum.poles.real.clamp(max=-2 * MIN_DECAY), spectrum.poles.imag),
         mixing=spectrum.shapes,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from numbers import Real
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from modegraft.errors import InputError, check_count
 from modegraft.latents import Latents
-from modegraft.observability.penalties import collapse, mode_variances, separation
+from modegraft.observability.penalties import collapse, mode_variances, separation, whitening
 from modegraft.observability.replay import ReplayBuffer
 from modegraft.spectrum import edmd
 from modegraft.table import modal_table
@@ -45,7 +45,7 @@ class ObservabilityRegularizer:
     def __init__(
         self, *, modes: int | None = None, total_steps: int = 1000, weight: float = 1.0
     ) -> None:
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
             raise InputError(f"weight is {weight!r}. Pass a finite number of at least 0.")
         self.count = None if modes is None else check_count("modes", modes)
         self.total_steps = check_count("total_steps", total_steps)
@@ -95,22 +95,31 @@ class ObservabilityRegularizer:
         dtype = torch.promote_types(passes[0].states.real.dtype, torch.float32)
         if not len(states):
             return states.sum().to(dtype)
-        if self._basis is not None:
-            states = states @ self._basis[:, : self._directions(states)].to(states.device)
-        variances = mode_variances(states)
-        total = self.weight * COLLAPSE_WEIGHT * collapse(variances)
-        if self._decaying_weight:
-            total = total + self._decaying_weight * separation(variances)
-        self._latest = total.detach(), variances.detach().clamp(min=0)
+        basis = torch.eye(states.shape[1]) if self._basis is None else self._basis
+        basis = basis[:, : None if self._basis is None else self._directions(states)].to(states)
+        values = states @ basis
+        if all(one.physical for one in passes):
+            # Data fixes these states' units and keeps them from collapsing, so the target is
+            # the data's own covariance, and the weight follows a loss in small units down.
+            starts = self._states([replace(one, states=one.states[:, :1]) for one in passes])
+            whiten, size = whitening(starts.detach() @ basis)
+            weight = self._decaying_weight * size.clamp(max=1)
+            total = weight * separation(mode_variances(values @ whiten))
+        else:
+            variances = mode_variances(values)
+            total = self._decaying_weight * separation(variances)
+            total = total + self.weight * COLLAPSE_WEIGHT * collapse(variances)
+        self._latest = total.detach(), values.detach()
         return total.to(dtype)
 
     def metrics(self) -> dict[str, float]:
         """Figures of the latest penalty. Empty before the first."""
         if self._latest is None:
             return {}
-        total, variances = self._latest
+        total, values = self._latest
+        variances = mode_variances(values).clamp(min=0)
         mean = variances.mean().clamp(min=1e-300)
-        figures = {
+        figures: dict[str, Tensor | float] = {
             "penalty": total,
             "weight": self._decaying_weight,
             "sigma_min": variances[0].sqrt(),
@@ -120,7 +129,7 @@ class ObservabilityRegularizer:
             "directions": len(variances),
             "pairs": len(self.buffer),
         }
-        return {name: float(value) for name, value in figures.items()}  # type: ignore[arg-type]
+        return {name: float(value) for name, value in figures.items()}
 
     def modes(self) -> DataFrame:
         """The Koopman modes of the replay buffer, by rising frequency."""
@@ -188,7 +197,11 @@ class ObservabilityRegularizer:
             lags = times.to(states).diff()
             if lags[0] < 0:
                 states, lags = states.flip(1), -lags.flip(0)
-            yield states[:, :-1].flatten(0, 1), states[:, 1:].flatten(0, 1), lags.repeat(len(states))
+            yield (
+                states[:, :-1].flatten(0, 1),
+                states[:, 1:].flatten(0, 1),
+                lags.repeat(len(states)),
+            )
 
     def _stepped(self, latents: Latents) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Pairs for a pass of a single step, made by applying its transition."""

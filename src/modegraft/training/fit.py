@@ -14,7 +14,7 @@ from torch import Tensor
 
 from modegraft.data.trajectories import Trajectories
 from modegraft.model import ModalModel
-from modegraft.taps import Tap, evaluating
+from modegraft.taps import evaluating
 from modegraft.training.windows import Batch, Windows
 
 DEFAULT_STEPS = 1500
@@ -44,7 +44,9 @@ class Task(pl.LightningModule):
         forecast = basis.expand(self.model.rollout(frames[:, :1], ticks)[:, 1:])
         target = basis.standardize(frames[:, 1:])
         seen = ~target.isnan() * basis.weights
-        return ((forecast.reshape(target.shape) - target.nan_to_num()).square() * seen).sum() / seen.sum()
+        return (
+            (forecast.reshape(target.shape) - target.nan_to_num()).square() * seen
+        ).sum() / seen.sum()
 
     def validate(self) -> None:
         with evaluating(self.model):
@@ -99,7 +101,9 @@ def train(model: ModalModel, data: Trajectories, steps: int, seed: int) -> None:
                 enable_checkpointing=False,
                 enable_model_summary=False,
             )
-            trainer.fit(task.train(), Windows(data, held_out=False).draws(BATCH_SIZE, lengths, seed))
+            trainer.fit(
+                task.train(), Windows(data, held_out=False).draws(BATCH_SIZE, lengths, seed)
+            )
     finally:
         model.to(device).load_state_dict(task.best_state)
         model.zero_grad()
