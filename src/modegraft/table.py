@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -17,21 +19,37 @@ def table_order(poles: Tensor) -> Tensor:
     return by_decay[poles.imag[by_decay].argsort(stable=True)]
 
 
-def modal_table(poles: Tensor, energy: Tensor) -> DataFrame:
+def modal_table(
+    poles: Tensor,
+    energy: Tensor,
+    *,
+    errors: Tensor | None = None,
+    notes: Sequence[str] | None = None,
+) -> DataFrame:
     """One row per pole, in ``table_order``.
 
     Args:
         poles: Complex, ``(modes,)``, -σ + jω in radians per unit of time.
         energy: ``(modes,)``, in any unit. The table gives each as a share of their sum.
+        errors: Complex, ``(modes,)``: the standard errors of σ and of ω.
+        notes: Why each mode is not to be trusted. Empty for one that is.
     """
     import pandas as pd  # Importing it takes longer than the rest of the package.
 
     poles = poles.detach()
+    errors = torch.full_like(poles, complex(math.nan, math.nan)) if errors is None else errors
+    size = poles.abs().clamp(min=1e-100)
+    turn = torch.hypot(poles.imag * errors.real, poles.real * errors.imag)
     columns = {
         "frequency": poles.imag / math.tau,
-        "damping_ratio": -poles.real / poles.abs().clamp(min=1e-300),
+        "damping_ratio": -poles.real / size,
         "decay_rate": -poles.real,
+        "frequency_error": errors.imag / math.tau,
+        "damping_ratio_error": turn * poles.imag / size**3,
+        "decay_rate_error": errors.real,
         "energy": energy / energy.sum().clamp(min=1e-300),
     }
-    order = table_order(poles)
-    return pd.DataFrame({name: values[order].cpu().numpy() for name, values in columns.items()})
+    table = pd.DataFrame({name: values.cpu().numpy() for name, values in columns.items()})
+    note = pd.Series([""] * len(poles) if notes is None else list(notes), dtype=str)
+    table = table.assign(trusted=note == "", note=note)
+    return table.iloc[table_order(poles).tolist()].reset_index(drop=True)
