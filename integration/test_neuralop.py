@@ -141,8 +141,8 @@ def test_fit_improves_on_the_modes_alone(nonlinear, role, gain, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     train, test = list(nonlinear[:30]), nonlinear[30:]
     before = error(mg.wrap(operator(), train, T, role=role), test)
-    assert error(mg.fit(train, T, operator(), role=role, steps=200), test) < before / gain
-    assert "200/200" in capsys.readouterr().out
+    assert error(mg.fit(train, T, operator(), role=role, steps=400), test) < before / gain
+    assert "400/400" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
 
 

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 from modegraft.adapter import Adapter, AdapterOptions
 from modegraft.api import attach, fit, wrap
 from modegraft.data.grid import Grid
+from modegraft.data.quadrature import quadrature_weights
 from modegraft.errors import InputError, ModegraftWarning
 from modegraft.graft import Graft
 from modegraft.hookspecs import hookimpl
 from modegraft.latents import Latents
 from modegraft.lineage import Lineage
 from modegraft.modal.bottleneck import ModalBottleneck
+from modegraft.modal.encoder import LearnedEncoder
+from modegraft.modal.shapes import mac
 from modegraft.model import ModalModel
 from modegraft.observability.regularizer import ObservabilityRegularizer
 from modegraft.spectrum import edmd
@@ -27,6 +30,7 @@ __all__ = [
     "Grid",
     "InputError",
     "Latents",
+    "LearnedEncoder",
     "Lineage",
     "ModalBottleneck",
     "ModalModel",
@@ -37,6 +41,8 @@ __all__ = [
     "edmd",
     "fit",
     "hookimpl",
+    "mac",
+    "quadrature_weights",
     "wrap",
 ]
 

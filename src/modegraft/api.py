@@ -10,8 +10,9 @@ from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError, check_count
 from modegraft.graft import Graft
 from modegraft.latents import Transition
-from modegraft.model import ModalModel, Role
+from modegraft.model import ModalModel
 from modegraft.registry import registry
+from modegraft.wrapping import Form, Role
 
 
 def attach(
@@ -51,6 +52,8 @@ def wrap(
     values: Any,
     t: Any,
     *,
+    coords: Any = None,
+    weights: Any = None,
     modes: int | str = "auto",
     role: Role = "forcing",
     seed: int = 0,
@@ -65,6 +68,8 @@ def wrap(
         values: One trajectory ``(time, *frame)`` or a list of them, each frame laid out as the
             host's input. NaN means not observed.
         t: One time per frame, or a list of such.
+        coords: ``(points, dim)``, for the frame's axis of that length. By default the host's grid.
+        weights: Quadrature weights, ``(points,)``. By default estimated from ``coords``.
         modes: A limit on the number of modes, a conjugate pair counting as one.
         role: ``"forcing"`` calls the host at every step, and suits nonlinear dynamics.
             ``"encoder"`` calls it once, and the modes then decay freely.
@@ -72,43 +77,48 @@ def wrap(
     """
     if host is None:
         raise InputError("wrap needs a host. To find modes without one, call fit(values, t).")
-    return _start(Trajectories.read(values, t), host, modes, role, seed)
+    data = Trajectories.read(values, t)
+    return _start(data, host, coords=coords, weights=weights, modes=modes, role=role, seed=seed)
 
 
 def fit(
     values: Any,
     t: Any,
     host: nn.Module | None = None,
-    *,
+    coords: Any = None,
+    weights: Any = None,
+    inputs: Any = None,
     modes: int | str = "auto",
     steps: int | None = None,
-    role: Role = "forcing",
     seed: int = 0,
+    *,
+    role: Role = "forcing",
+    form: Form = "default",
 ) -> ModalModel:
     """Fit damped modes to data. With a host, ``wrap`` it and train both, the host in place.
 
     Args:
-        steps: A cap on optimiser steps. Without a host none are needed.
+        inputs: Known forcing ``(time, channels)``, or a list of such, held over each step.
+        steps: A cap on optimiser steps. The default form needs none without a host.
         seed: Also decides the order of the training windows.
+        form: ``"reference"`` learns real shapes, an encoder and poles by gradient descent alone.
 
     The other arguments are those of ``wrap``.
     """
     if steps is not None:
         steps = check_count("steps", steps, minimum=0)
-    data = Trajectories.read(values, t)
-    model = _start(data, host, modes, role, seed)
-    if host is not None and steps != 0:
+    data = Trajectories.read(values, t, inputs)
+    options = {"coords": coords, "weights": weights, "modes": modes, "role": role, "form": form}
+    model = _start(data, host, seed=seed, **options)
+    if (host is not None or form == "reference") and steps != 0:
         from modegraft.training.fit import DEFAULT_STEPS, train
 
         train(model, data, steps or DEFAULT_STEPS, seed)
     return model
 
 
-def _start(
-    data: Trajectories, host: nn.Module | None, modes: int | str, role: Role, seed: int
-) -> ModalModel:
-    seed = check_count("seed", seed, minimum=0)
+def _start(data: Trajectories, host: nn.Module | None, **options: Any) -> ModalModel:
     if isinstance(host, ModalModel):
         raise InputError("This model is already wrapped. Pass its .host, or train it as it is.")
     adapter = None if host is None else registry().adapter(AdapterOptions(host))
-    return registry().method("modal")(adapter, data=data, modes=modes, role=role, seed=seed)
+    return registry().method("modal")(adapter, data=data, **options)

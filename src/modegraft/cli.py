@@ -1,5 +1,7 @@
 """The ``modegraft`` command."""
 
+from enum import StrEnum
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -45,6 +47,26 @@ def demo(
         typer.echo(f"\n{comparison.title}: relative error on held-out data")
         typer.echo(comparison.table().to_string(float_format="{:.3f}".format))
     typer.echo(f"\nReport: {report}")
+
+
+class Experiment(StrEnum):
+    TORUS = "torus"
+    BEAM = "beam"
+
+
+@app.command()
+def reproduce(
+    experiment: Experiment,
+    out: Annotated[Path | None, typer.Option(help="By default modegraft-EXPERIMENT.")] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, help="By default 10 or 5.")] = None,
+    effort: Annotated[float, typer.Option(min=0, max=100, help="Scales the training.")] = 1.0,
+) -> None:
+    """Run the reference experiment of the regularizer (torus) or of the bottleneck (beam)."""
+    out = out or Path(f"modegraft-{experiment}")
+    _make_folder(out)
+    module = import_module(f"modegraft.experiments.{experiment}")
+    typer.echo(module.reproduce(out, seeds or (10 if experiment == "torus" else 5), effort))
+    typer.echo(f"\nReport: {out / 'report.html'}")
 
 
 def _make_folder(folder: Path) -> None:

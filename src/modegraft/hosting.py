@@ -10,7 +10,7 @@ from modegraft.taps import evaluating
 
 
 class HostLink(nn.Module):
-    """Calls the host on frames, and reads its output as ``size`` numbers of about ``gain``.
+    """Calls the host on frames, and reads its output as ``size`` numbers, which ``gain`` maps on.
 
     An untrained host sees standardized frames, so the data's units do not matter. A host that is
     ``fluent`` already forecasts the data, and keeps its own units.
@@ -22,7 +22,7 @@ class HostLink(nn.Module):
     def __init__(self, adapter: Adapter, basis: Basis, sample: Tensor, size: int) -> None:
         super().__init__()
         self.adapter = adapter
-        self.register_buffer("gain", torch.ones((), dtype=torch.float64))
+        self.register_buffer("gain", torch.eye(size, dtype=torch.float64))
         self.register_buffer("fluent", torch.tensor(False))
         frames = basis.expand(sample[:, None])
         try:
@@ -49,8 +49,8 @@ class HostLink(nn.Module):
         """``(batch, time, rank)`` to ``(batch, size)``."""
         output = self.adapter.respond(self._for_host(basis.expand(coefficients)))
         output = output.reshape(len(output), -1).to(coefficients.device)
-        return self.gain * self.head(
-            basis.project(output) if self.gives_frames else output.double()
+        return (
+            self.head(basis.project(output) if self.gives_frames else output.double()) @ self.gain
         )
 
     def predict(self, basis: Basis, coefficients: Tensor, step: float) -> Tensor:
@@ -65,5 +65,5 @@ class HostLink(nn.Module):
 
 def _head(width: int, size: int) -> nn.Linear:
     head = nn.Linear(width, size, bias=False, dtype=torch.float64)
-    nn.init.normal_(head.weight, std=0.1 / (width * size) ** 0.5)
+    nn.init.normal_(head.weight, std=0.1 / width**0.5)
     return head

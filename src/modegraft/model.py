@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from modegraft.data.trajectories import Trajectories, as_times, as_trajectories, is_list
+from modegraft.data.arrays import as_inputs, as_times, as_trajectories, is_list
+from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError
 from modegraft.hosting import HostLink
-from modegraft.modal.amplitudes import to_complex
-from modegraft.modal.basis import Basis
+from modegraft.modal.assessment import Assessment
+from modegraft.modal.basis import Basis, NetworkBasis
 from modegraft.modal.bottleneck import ModalBottleneck
-from modegraft.modal.forcing import ON_GRID, ClosedLoop
-from modegraft.modal.modes import Modes, Series
+from modegraft.modal.direct import DirectFit
+from modegraft.modal.forcing import ClosedLoop
+from modegraft.modal.modes import mode_energy
+from modegraft.modal.shapes import normalisers
+from modegraft.record import Record
 from modegraft.table import modal_table, table_order
 from modegraft.taps import evaluating
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Role = Literal["forcing", "encoder"]
-
+ENCODER_FRAMES = 8
 PENALTY_WEIGHT = 1e-2
+ORTHONORMALITY_WEIGHT = 0.1
 MAX_HOST_STEPS = 10_000_000
 
 
@@ -33,34 +37,18 @@ class ModalModel(nn.Module):
     With a host it is called exactly as the host is.
     """
 
-    clock: Tensor
-    fitted: Tensor
-    amplitudes: Tensor
     energy: Tensor
 
-    def __init__(
-        self,
-        basis: Basis,
-        bottleneck: ModalBottleneck,
-        data: Trajectories,
-        series: Series,
-        modes: Modes,
-    ) -> None:
+    def __init__(self, basis: Basis, bottleneck: ModalBottleneck, assessment: Assessment) -> None:
         super().__init__()
-        self.basis, self.bottleneck, self.step = basis, bottleneck, data.step
+        self.basis, self.bottleneck, self.assessment = basis, bottleneck, assessment
+        self.step = bottleneck.step
         self.host: nn.Module | None = None
         self.link: HostLink | None = None
         self.loop: ClosedLoop | None = None
-        self._sequences = len(data.times)
+        self.record: Record | None = None
         self._penalty: Tensor | None = None
-        self.register_buffer("clock", data.times[0].clone())
-        self.register_buffer("fitted", series.values[0, : len(self.clock)].clone())
-        self.register_buffer("amplitudes", torch.view_as_real(modes.amplitudes[:1].clone()))
-        self.register_buffer("energy", modes.energy(series))
-
-    def connect(self, link: HostLink, loop: ClosedLoop | None) -> None:
-        """Take in a host: as the forcing of ``loop`` or, without one, as the encoder."""
-        self.host, self.link, self.loop = link.adapter.options.root, link, loop
+        self.register_buffer("energy", torch.zeros(len(assessment.notes), dtype=torch.float64))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.link is None:
@@ -75,81 +63,119 @@ class ModalModel(nn.Module):
         """The 0-d term to add to a training loss, for the latest forward pass.
 
         With the host as forcing, it is the energy that had to be scaled away. With the host as
-        encoder, it is the distance between the first frame and its reconstruction.
+        encoder, it is the first frame's distance from its reconstruction. In the reference form,
+        it is the shapes' departure from orthonormality.
         """
         latest, self._penalty = self._penalty, None
-        if latest is None:
-            return self.energy.new_zeros((), dtype=torch.float32)
-        return (PENALTY_WEIGHT * latest).float()
+        if isinstance(self.basis, NetworkBasis):
+            return ORTHONORMALITY_WEIGHT * self.basis.orthonormality()
+        return (
+            self.energy.new_zeros(()).float() if latest is None else PENALTY_WEIGHT * latest.float()
+        )
 
-    def forecast(self, t: Any, start: Any = None) -> Tensor:
+    def forecast(self, t: Any, start: Any = None, coords: Any = None, inputs: Any = None) -> Tensor:
         """One frame for each time in ``t``, detached and in the data's units.
 
         Args:
             t: Rising times, ``(time,)``.
             start: The first k frames ``(k, *frame)``, observed at ``t[:k]``, or a list of such.
                 Without it, ``t`` is on the clock of the one fitted trajectory.
+            coords: Other points to forecast at. ``start`` is on the fitted points or, if its
+                shape says so, on these.
+            inputs: Known forcing ``(time, channels)``, or one for each start.
 
         Returns:
             ``(time, *frame)``, or ``(batch, time, *frame)`` for a list of starts.
         """
-        times = as_times(t).to(self.clock.device)
+        times = as_times(t).to(self.energy.device)
+        starts = None if start is None else as_trajectories("start", start)
+        forcing = self._read_inputs(inputs, len(times), starts)
         with evaluating(self):
-            if start is None:
-                return self.basis.frames(self._resume(times))
-            starts = as_trajectories("start", start)
-            self._check_starts(starts, len(times))
+            target = self.basis if coords is None else self.basis.at(coords)
+            if starts is None:
+                return target.frames(self._resume(times, None if forcing is None else forcing[0]))
+            source = target if starts[0].shape[1:] != self.basis.frame else self.basis
+            _check_starts(starts, source.frame, len(times))
             ticks = ((times - times[0]) / self.step)[None]
-            result = self.fitted.new_empty(len(starts), len(times), self.fitted.shape[1])
+            result = times.new_empty(len(starts), len(times), len(self.basis.strength))
             for length in {len(frames) for frames in starts}:
                 group = [i for i, frames in enumerate(starts) if len(frames) == length]
                 frames = torch.stack([starts[i] for i in group]).to(times.device)
-                result[group] = self.rollout(frames, ticks.expand(len(group), -1))
-            return self.basis.frames(result if is_list(start) else result[0])
+                drive = None if forcing is None else forcing[group]
+                result[group] = self.rollout(frames, ticks, drive, source)
+            return target.frames(result if is_list(start) else result[0])
 
     def modes(self) -> DataFrame:
         """The modal table, by rising frequency in cycles per unit of ``t``."""
-        return modal_table(self.bottleneck.poles() / self.step, self.energy)
+        poles, errors = self.bottleneck.poles().cpu(), self.assessment.errors
+        return modal_table(
+            poles / self.step, self.energy, errors=errors / self.step, notes=self.assessment.notes
+        )
 
-    def shapes(self) -> Tensor:
-        """Complex ``(modes, *frame)``, rows as in ``modes()``, in the data's units.
+    @torch.no_grad()
+    def shapes(self, coords: Any = None) -> Tensor:
+        """Complex ``(modes, *frame)``, rows as in ``modes()``, on the fitted points or ``coords``.
 
         Each has unit norm under the quadrature weights, and is as nearly real as it can be.
         """
-        basis = self.basis
         mixing = self.bottleneck.mixing[:, table_order(self.bottleneck.poles())]
-        shapes = mixing.T @ (basis.table * basis.scale[:, None]).T.to(torch.cdouble)
-        weights = basis.weights * basis.grid.weights.sum() * len(basis.weights)
-        weights = weights / len(basis.grid.weights)
-        norm = (shapes.abs().square() * weights).sum(1, keepdim=True).sqrt()
-        phase = (shapes.square() * weights).sum(1, keepdim=True).angle() / 2
-        shapes = shapes / torch.polar(norm.clamp(min=1e-300), phase)
-        return shapes.reshape(len(shapes), *basis.frame).to(basis.table.dtype.to_complex())
+        weights = self.basis.grid.entry_weights(self.basis.frame).to(mixing.device)
+        factors = normalisers(self.basis.shapes(mixing), weights)
+        target = self.basis if coords is None else self.basis.at(coords)
+        shapes = target.shapes(mixing * factors).where(~target.mean.isnan(), torch.nan)
+        return shapes.reshape(len(shapes), *target.frame).to(target.mean.dtype.to_complex())
 
-    def rollout(self, start: Tensor, ticks: Tensor) -> Tensor:
+    def rollout(
+        self, start: Tensor, ticks: Tensor, inputs: Tensor | None = None, basis: Basis | None = None
+    ) -> Tensor:
         """Basis coefficients ``(batch, time, rank)``, with gradients.
 
         Args:
             start: Frames ``(batch, k, *frame)`` at the first k ticks.
-            ticks: ``(batch, time)``, in steps from 0.
+            ticks: ``(batch, time)`` or ``(1, time)``, in steps from 0.
+            inputs: ``(batch, time, channels)``.
+            basis: On the points of ``start``, if they are not the fitted ones.
         """
-        known = start.shape[1]
-        standard = self.basis.standardize(start)
+        basis, bottleneck, known = basis or self.basis, self.bottleneck, start.shape[1]
+        standard = basis.standardize(start)
         seen = ~standard.isnan()
-        observed = self.basis.project(standard.nan_to_num())
-        overlap = None if seen.all() else self.basis.overlap(seen)
+        observed = basis.project(standard.nan_to_num())
+        orthonormal = basis is self.basis and (seen | (basis.weights == 0)).all()
+        overlap = None if orthonormal else basis.overlap(seen)
         if self.loop is not None:
             if overlap is not None:
                 observed = self._completed(observed, ticks[:, :known], overlap)
-            ahead = self._drive(observed[:, -1], ticks[:, known - 1 :] - ticks[:, known - 1, None])
-            return torch.cat([observed[:, :-1], ahead], dim=1)
-        amplitudes = self.bottleneck.encode(observed, ticks[:, :known], overlap)
-        if self.link is not None:
-            first = self.bottleneck.decode(self.bottleneck.advance(amplitudes, ticks[:, :known]))
-            # Read backwards, so that the host ends at the time of the amplitudes.
-            amplitudes = amplitudes + to_complex(self.link(self.basis, first.flip(1)))
-            self._keep((self.bottleneck.decode(amplitudes) - first[:, 0]).square().sum(1).mean())
-        return self.bottleneck.decode(self.bottleneck.advance(amplitudes, ticks))
+            ahead = ticks[:, known - 1 :] - ticks[:, known - 1, None]
+            return torch.cat([observed[:, :-1], self._drive(observed[:, -1], ahead)], dim=1)
+        if self.link is None:
+            return bottleneck.rollout(observed, ticks, inputs, overlap)
+        opening = ticks[:, :known]
+        whole = observed if overlap is None else self._completed(observed, opening, overlap)
+        # The host reads backwards, so that it ends at the time of the amplitudes.
+        guess = self.link(self.basis, whole[:, :ENCODER_FRAMES].flip(1))
+        first = bottleneck.encode(observed, opening, overlap=overlap, guess=guess)
+        self._keep((bottleneck.decode(first) - whole[:, 0]).square().sum(1).mean())
+        return bottleneck.decode(bottleneck.advance(first, ticks))
+
+    @torch.no_grad()
+    def remember(self, data: Trajectories, found: DirectFit | None = None) -> None:
+        """Note each mode's energy in the data and, if there is only one, the trajectory."""
+        if found is None:
+            sequences = [
+                self.basis.project(self.basis.standardize(x).nan_to_num()) for x in data.values
+            ]
+            ticks = [((t - t[0]) / self.step)[None] for t in data.times]
+            pairs = zip(sequences, ticks, strict=True)
+            histories = torch.cat([self.bottleneck.amplitudes(x[None], t)[0] for x, t in pairs])
+        else:
+            sequences, histories = [*found.series.values], found.modes.histories(found.series)
+        shapes = self.basis.shapes(self.bottleneck.mixing) * self.basis.weights.sqrt()
+        # Channels count equally whatever their units, but plain sensors count by their size.
+        if self.basis.grid.coords is not None or not self.basis.grid.axes:
+            shapes = shapes / self.basis.scale
+        self.energy = mode_energy(histories, shapes.T)
+        if len(sequences) == 1:
+            self.record = Record(data.times[0], sequences[0], data.inputs[0], self.step)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
@@ -161,13 +187,14 @@ class ModalModel(nn.Module):
         return super().__getstate__() | {"_penalty": None}
 
     def _continue(self, frame: Tensor, t: Tensor | None) -> Tensor:
-        if frame.shape[1:] != self.basis.frame:
+        if frame.shape[1:] != self.basis.frame or not frame.numel() or frame.isinf().any():
             raise InputError(
-                f"The input has shape {tuple(frame.shape)}, but this model was built for frames "
-                f"of shape {self.basis.frame}. Pass (batch, *frame)."
+                f"The input has shape {tuple(frame.shape)} or is infinite. Pass finite (batch, "
+                f"*frame), with frames of shape {self.basis.frame} as in the data."
             )
+        self._read_inputs(None, 0, [frame])
         times = as_times([0, self.step] if t is None else t).to(frame.device)
-        ticks = ((times - times[0]) / self.step).expand(len(frame), -1)
+        ticks = ((times - times[0]) / self.step)[None]
         return self.basis.frames(self.rollout(frame[:, None], ticks)).to(frame.dtype)
 
     def _drive(self, state: Tensor, ticks: Tensor) -> Tensor:
@@ -185,7 +212,7 @@ class ModalModel(nn.Module):
                 return link.predict(basis, state, self.step) - free
             return link(basis, state[:, None])
 
-        states, excess = loop(self.bottleneck, forcing, state, ticks)
+        states, excess = loop(self.bottleneck, forcing, state, ticks.expand(len(state), -1))
         self._keep(excess)
         if torch.is_grad_enabled():
             link.adapter.observe(basis.expand(states), ticks[0] * self.step)
@@ -193,49 +220,45 @@ class ModalModel(nn.Module):
 
     def _completed(self, observed: Tensor, ticks: Tensor, overlap: Tensor) -> Tensor:
         """Coefficients of frames with gaps, leaning on free decay where nothing was seen."""
-        free = self.bottleneck.advance(self.bottleneck.encode(observed, ticks, overlap), ticks)
+        free = self.bottleneck.decode(self.bottleneck.amplitudes(observed, ticks, None, overlap))
         lean = 1e-3 * torch.eye(overlap.shape[-1], device=overlap.device).double()
-        right = observed + self.bottleneck.decode(free) @ lean
-        return torch.linalg.solve(overlap + lean, right[..., None])[..., 0]
+        return torch.linalg.solve(overlap + lean, (observed + free @ lean)[..., None])[..., 0]
 
-    def _resume(self, times: Tensor) -> Tensor:
-        """Coefficients at ``times`` on the fitted trajectory's clock."""
-        if self._sequences > 1:
+    def _resume(self, times: Tensor, inputs: Tensor | None) -> Tensor:
+        if self.record is None:
             raise InputError(
-                f"This model was fitted to {self._sequences} trajectories, so t alone names none "
-                "of them. Pass start=, the first frames of the one to forecast."
+                "This model was fitted to several trajectories, so t alone names none of them. "
+                "Pass start=, the first frames of the one to forecast."
             )
-        ticks = (times - self.clock[0]) / self.step
-        if ticks[0] < -ON_GRID:
-            raise InputError(
-                f"t begins at {float(times[0])}, before the fitted trajectory does at "
-                f"{float(self.clock[0])}. Use that clock, or pass start=."
-            )
-        if self.loop is None:
-            amplitudes = torch.view_as_complex(self.amplitudes.double())
-            return self.bottleneck.decode(self.bottleneck.advance(amplitudes, ticks))[0]
-        # A closed loop goes on from the latest frame that was observed.
-        latest = torch.searchsorted(self.clock, times + ON_GRID * self.step, right=True) - 1
-        ahead = ((times - self.clock[latest]) / self.step).clamp(min=0)
-        inside = latest < len(self.clock) - 1
-        result = self.fitted[latest]
-        if inside.any():
-            result[inside] = self._drive(result[inside], ahead[inside, None])[:, 0]
-        if not inside.all():
-            result[~inside] = self._drive(self.fitted[-1:], ahead[None, ~inside])[0]
-        return result
+        if self.loop is not None:
+            return self.record.driven(self._drive, times)
+        return self.record.linear(self.bottleneck, times, inputs)
 
-    def _check_starts(self, starts: list[Tensor], times: int) -> None:
-        for frames in starts:
-            if frames.shape[1:] != self.basis.frame or len(frames) > times:
-                raise InputError(
-                    f"start has shape {tuple(frames.shape)}. Pass (k, *frame) with frames of shape "
-                    f"{self.basis.frame} and k at most {times}, the length of t; one frame needs a "
-                    "leading axis, and several starts go in a list."
-                )
-            if frames.isnan().all():
-                raise InputError("start is NaN throughout. Pass at least one observed value.")
+    def _read_inputs(self, inputs: Any, times: int, starts: list[Tensor] | None) -> Tensor | None:
+        channels, given = len(self.bottleneck.input_mean), None
+        if inputs is not None:
+            given = torch.stack(as_inputs(inputs, [times] * len(starts or [None])))
+        elif starts is None:
+            return None
+        if (count := 0 if given is None else given.shape[2]) != channels:
+            raise InputError(
+                f"This model was fitted with {channels} channels of inputs, and got {count}. "
+                "Pass forecast the same channels as inputs=, with one row for each time."
+            )
+        return None if given is None else given.to(self.energy.device)
 
     def _keep(self, penalty: Tensor) -> None:
         if torch.is_grad_enabled():
             self._penalty = penalty
+
+
+def _check_starts(starts: list[Tensor], frame: tuple[int, ...], times: int) -> None:
+    for frames in starts:
+        if frames.shape[1:] != frame or len(frames) > times:
+            raise InputError(
+                f"start has shape {tuple(frames.shape)}. Pass (k, *frame) with frames of shape "
+                f"{frame} and k at most {times}, the length of t. One frame needs a leading axis, "
+                "and several starts go in a list."
+            )
+        if frames.isnan().all():
+            raise InputError("start is NaN throughout. Pass at least one observed value.")

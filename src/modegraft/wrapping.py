@@ -1,146 +1,128 @@
 """Build a ``ModalModel`` from data, before any training."""
 
-from dataclasses import replace
-from typing import get_args
+from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from modegraft.adapter import Adapter
 from modegraft.data.grid import Grid
 from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError, check_count
 from modegraft.hosting import HostLink
-from modegraft.modal.basis import Basis
+from modegraft.modal.assessment import Assessment
+from modegraft.modal.basis import NetworkBasis
 from modegraft.modal.bottleneck import ModalBottleneck
+from modegraft.modal.direct import DirectFit, fit_linear, fit_state, mode_count
+from modegraft.modal.encoder import LearnedEncoder
 from modegraft.modal.forcing import ClosedLoop
-from modegraft.modal.identification import identify
-from modegraft.modal.modes import Modes, Series
-from modegraft.modal.poles import MIN_DECAY
-from modegraft.modal.subspace import state_modes, successive
-from modegraft.modal.varpro import refine
-from modegraft.model import ModalModel, Role
+from modegraft.modal.subspace import successive
+from modegraft.model import ENCODER_FRAMES, ModalModel
 from modegraft.taps import evaluating
 
-FREE_RANK = 64
-FORCED_RANK = 256
-MAX_MODES = 256
-FILL_ROUNDS = 40
+Role = Literal["forcing", "encoder"]
+Form = Literal["default", "reference"]
 
 
 def start_from_data(
-    data: Trajectories, adapter: Adapter | None, modes: int | str, role: Role, seed: int
+    data: Trajectories,
+    adapter: Adapter | None,
+    *,
+    coords: Any = None,
+    weights: Any = None,
+    modes: int | str = "auto",
+    role: Role = "forcing",
+    form: Form = "default",
+    seed: int = 0,
 ) -> ModalModel:
     """Identify shapes and poles, and connect the host, if there is one, in its ``role``."""
-    count = _mode_count(modes, data)
-    if role not in get_args(Role):
-        raise InputError(f"role is {role!r}. Pass 'forcing' or 'encoder'.")
-    forced = adapter is not None and role == "forcing"
-    grid = _grid(data, adapter)
-    basis, series, found = (_state_fit if forced else _free_fit)(data, grid, count)
-    bottleneck = ModalBottleneck(found)
-    model = ModalModel(basis, bottleneck, data, series, found)
-    if adapter is None:
-        return model
+    count, seed = mode_count(modes, data), check_count("seed", seed, minimum=0)
+    for name, value, allowed in ("role", role, get_args(Role)), ("form", form, get_args(Form)):
+        if value not in allowed:
+            raise InputError(f"{name} is {value!r}. Pass one of {allowed}.")
+    if data.inputs[0].numel() and (adapter or form == "reference"):
+        raise InputError("inputs work in the default form without a host. Leave one of them out.")
+    if adapter and form == "reference":
+        raise InputError("form='reference' has its own encoder and takes no host.")
+    grid = _grid(data, adapter, coords, weights)
 
-    sample = series.rows[:2]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        link = HostLink(adapter, basis, sample, sample.shape[1] if forced else 2 * len(found))
+        if form == "reference":
+            return _reference(data, grid, count)
+        forced = adapter is not None and role == "forcing"
+        found = (fit_state if forced else fit_linear)(data, grid, count)
+        bottleneck = ModalBottleneck.from_fit(found)
+        # These are already the best for the poles, and nearly parallel shapes train badly.
+        for fixed in bottleneck.mixing_parts, bottleneck.offset:
+            fixed.requires_grad_(False)
+        model = ModalModel(found.basis, bottleneck, found.assessment)
+        model.remember(found.data, found)
+        if adapter is not None:
+            _connect(model, adapter, found, forced)
+    return model
+
+
+def _grid(data: Trajectories, adapter: Adapter | None, coords: Any, weights: Any) -> Grid:
+    if adapter is None:
+        default = Grid.plain(data.frame, range(len(data.frame)))
+    else:
+        default = adapter.grid(data.frame) or Grid.plain(data.frame, ())
+    if coords is None and weights is None:
+        return default
+    given = Grid.read(data.frame, coords, weights)
+    if coords is None and given.axes == default.axes:
+        return Grid(given.axes, given.weights, default.coords)
+    return given
+
+
+def _connect(model: ModalModel, adapter: Adapter, found: DirectFit, forced: bool) -> None:
+    if model.basis.mean.isnan().any() or not len(found.modes):
+        raise InputError(
+            "values has a sensor that is never observed, or no mode that stands out from the "
+            "noise, so a host has nothing to work on. Check the data with fit(values, t)."
+        )
+    rows = found.series.rows
+    link = HostLink(
+        adapter, model.basis, rows[:2], rows.shape[1] if forced else 2 * len(found.modes)
+    )
     loop = None
     if forced:
-        loop = ClosedLoop(bottleneck, 2 * float(series.rows.norm(dim=1).max()))
-        _calibrate(link, loop, model, series)
+        loop = ClosedLoop(model.bottleneck, 2 * float(rows.norm(dim=1).max()))
+        _calibrate(link, loop, model, found)
     else:
-        link.gain.fill_(float(found.amplitudes.abs().square().mean().sqrt()))
-    model.connect(link, loop)
-    return model.to(next(adapter.options.root.parameters(), sample).device)
+        # Training would trade the poles' accuracy for what a few first frames leave unknown.
+        model.bottleneck.poles.requires_grad_(False)
+        power, axes = torch.linalg.eigh(found.modes.moment(found.series))
+        link.gain = (axes * power.clamp(min=0).sqrt()).T
+    model.host, model.link, model.loop = adapter.options.root, link, loop
+    model.to(next(adapter.options.root.parameters(), rows).device)
 
 
-def _mode_count(modes: int | str, data: Trajectories) -> int | None:
-    if isinstance(modes, str) and modes == "auto":
-        return None
-    count = check_count("modes (if not 'auto')", modes)
-    if count > data.frames:
-        raise InputError(
-            f"modes is {count}, but values has only {data.frames} frames. Ask for fewer, or 'auto'."
-        )
-    return min(count, MAX_MODES)
-
-
-def _grid(data: Trajectories, adapter: Adapter | None) -> Grid:
-    if adapter is None:
-        return Grid.plain(data.frame, range(len(data.frame)))
-    return adapter.grid(data.frame) or Grid.plain(data.frame, ())
-
-
-def _state_fit(data: Trajectories, grid: Grid, count: int | None) -> tuple[Basis, Series, Modes]:
-    """Modes for a closed loop, in which one frame is the whole state."""
-    rows, _ = _filled(data)
-    # With fewer pairs of frames than this per direction, the step would be fitted to noise.
-    most = min(FORCED_RANK, max((data.frames - len(data.times)) // 2, 2))
-    basis = Basis(rows, data.frame, grid, most, tolerance=1e-4)
-    modes = state_modes(_series(basis, rows, data), count)
-    basis.truncate(len(modes.offset))
-    return basis, _series(basis, rows, data), modes
-
-
-def _free_fit(data: Trajectories, grid: Grid, count: int | None) -> tuple[Basis, Series, Modes]:
-    """Modes of free decay. Missing entries are refilled from the fit until settled."""
-    rows, missing = _filled(data)
-    modes = None
-    for round_ in range(FILL_ROUNDS):
-        basis = Basis(rows, data.frame, grid, max(FREE_RANK, 2 * (count or 0)), tolerance=1e-6)
-        series = _series(basis, rows, data)
-        if modes is None or round_ % 10 == 9:
-            modes = identify(series, count)
-        else:
-            modes = refine(series, modes, 2 * MIN_DECAY, iterations=3).modes
-        if not missing.any():
-            break
-        rows = basis.frames(modes.rows(series)).reshape(rows.shape).where(missing, rows)
-    assert modes is not None
-    return basis, series, replace(modes)
-
-
-def _series(basis: Basis, rows: Tensor, data: Trajectories) -> Series:
-    coefficients = basis.project(basis.standardize(rows.reshape(-1, *data.frame)))
-    return Series.from_rows(coefficients, *data.clock())
-
-
-def _filled(data: Trajectories) -> tuple[Tensor, Tensor]:
-    """All frames as rows with gaps interpolated in time, and where the gaps were."""
-    rows = torch.cat([frames.reshape(len(frames), -1) for frames in data.values])
-    missing = rows.isnan()
-    if missing.all(0).any():
-        where = np.unravel_index(int(missing.all(0).int().argmax()), data.frame)
-        raise InputError(
-            f"values is NaN in every frame at index {tuple(map(int, where))}. "
-            "Leave that sensor out, or set it to a constant."
-        )
-    if missing.any():
-        typical = rows.nanmean(0)
-        for frames, t in zip(rows.split([len(t) for t in data.times]), data.times, strict=True):
-            for entry in frames.isnan().any(0).nonzero()[:, 0].tolist():
-                column = frames[:, entry]
-                seen = ~column.isnan()
-                filled = np.interp(t, t[seen], column[seen]) if seen.any() else typical[entry]
-                column[:] = torch.as_tensor(filled)
-    if (rows == rows[0]).all():
-        raise InputError("values is the same in every frame, so it has no modes to find.")
-    return rows, missing
-
-
-def _calibrate(link: HostLink, loop: ClosedLoop, model: ModalModel, series: Series) -> None:
+def _calibrate(link: HostLink, loop: ClosedLoop, model: ModalModel, found: DirectFit) -> None:
     """Size the forcing to what the free step misses, unless the host already does better."""
-    now, later = successive(series.regular())
+    now, later = successive(found.series.regular.values, found.series.regular.valid)
     chosen = torch.linspace(0, len(now) - 1, min(len(now), 256)).long()
     now, later, offset = now[chosen], later[chosen], model.bottleneck.offset
     with evaluating(link.adapter.options.root):
         free = offset + (now - offset) @ loop.step_matrix(model.bottleneck)
         miss = (later - free).square().sum(1).mean().sqrt()
-        link.gain.copy_(miss)
+        link.gain *= miss
         if link.gives_frames:
             own = torch.cat([link.predict(model.basis, x, model.step) for x in now.split(32)])
             link.fluent.copy_((later - own).square().sum(1).mean().sqrt() < miss)
+
+
+def _reference(data: Trajectories, grid: Grid, count: int | None) -> ModalModel:
+    """û = Φ Re q, with a random trunk and encoder and evenly spread poles."""
+    if count is None:
+        raise InputError("form='reference' cannot choose its order. Pass modes= as a number.")
+    basis = NetworkBasis(torch.cat(data.values), grid, count)
+    shortest = min(map(len, data.times))
+    encoder = LearnedEncoder(count, count, frames=min(ENCODER_FRAMES, shortest // 2))
+    bottleneck = ModalBottleneck(count, count, step=data.step, encoder=encoder)
+    bottleneck.mixing_parts.requires_grad_(False).copy_(torch.eye(count, 2 * count))
+    bottleneck.offset.requires_grad_(False)
+    unknown = torch.full((count,), complex(torch.nan, torch.nan), dtype=torch.cdouble)
+    model = ModalModel(basis, bottleneck, Assessment(unknown, ["not assessed"] * count))
+    model.remember(data)
+    return model

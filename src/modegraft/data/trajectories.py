@@ -1,16 +1,16 @@
-"""Turn the user's values and times into checked trajectories."""
+"""Turn the user's values, times and inputs into checked trajectories."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from modegraft.data.arrays import as_inputs, as_times, as_trajectories, is_list
 from modegraft.errors import InputError
 
 MIN_FRAMES = 4
@@ -23,41 +23,44 @@ class Trajectories:
     Attributes:
         values: Each ``(time, *frame)``, on the CPU. NaN means not observed.
         times: Each ``(time,)``, float64 and rising.
+        inputs: Each ``(time, channels)``, float64. There may be no channels.
     """
 
     values: list[Tensor]
     times: list[Tensor]
+    inputs: list[Tensor]
 
     @staticmethod
-    def read(values: Any, t: Any) -> Trajectories:
-        """Check one trajectory or a list of them. Frames with nothing observed are dropped."""
+    def read(values: Any, t: Any, inputs: Any = None) -> Trajectories:
+        """Check one trajectory or a list of them."""
         series = as_trajectories("values", values)
-        if not is_list(t):
-            t = [t] * len(series)
-        if len(t) != len(series):
+        times = [as_times(one) for one in t] if is_list(t) else [as_times(t)] * len(series)
+        if len(times) != len(series):
             raise InputError(
-                f"t has {len(t)} arrays but values has {len(series)} trajectories. "
+                f"t has {len(times)} arrays but values has {len(series)} trajectories. "
                 "Pass one array of times for all, or one for each."
             )
-        kept: list[tuple[Tensor, Tensor]] = []
-        for index, (frames, given) in enumerate(zip(series, t, strict=True)):
+        observed = []
+        for index, (frames, clock) in enumerate(zip(series, times, strict=True)):
             name = f"values[{index}]" if is_list(values) else "values"
-            times = as_times(given)
-            if len(times) != len(frames):
-                batched = frames.ndim > 1 and frames.shape[1] == len(times)
+            if len(clock) != len(frames):
+                batched = frames.ndim > 1 and frames.shape[1] == len(clock)
                 raise InputError(
-                    f"t has {len(times)} entries but {name} has {len(frames)} frames. "
+                    f"t has {len(clock)} entries but {name} has {len(frames)} frames. "
                     "Pass one time per frame, with time on the first axis"
                     + (", and several trajectories as a list: list(values)." if batched else ".")
                 )
-            seen = ~frames.isnan().reshape(len(frames), -1).all(1)
-            if seen.sum() < 2:
-                raise InputError(f"{name} has {int(seen.sum())} observed frames. Pass at least 2.")
-            kept.append((frames, times) if seen.all() else (frames[seen], times[seen]))
-        data = Trajectories([frames for frames, _ in kept], [times for _, times in kept])
-        if data.frames < MIN_FRAMES:
-            raise InputError(f"values has {data.frames} frames. A mode needs {MIN_FRAMES} or more.")
-        return data
+            observed.append(~frames.isnan().reshape(len(frames), -1).all(1))
+            if (count := int(observed[-1].sum())) < 2:
+                raise InputError(f"{name} has {count} observed frames. Pass at least 2.")
+        if (count := sum(int(seen.sum()) for seen in observed)) < MIN_FRAMES:
+            raise InputError(f"values has {count} frames. A mode needs {MIN_FRAMES} or more.")
+        if inputs is not None:
+            return Trajectories(series, times, as_inputs(inputs, [len(one) for one in times]))
+        # Without inputs, a frame in which nothing was observed says nothing at all.
+        series = [x if seen.all() else x[seen] for x, seen in zip(series, observed, strict=True)]
+        times = [clock[seen] for clock, seen in zip(times, observed, strict=True)]
+        return Trajectories(series, times, [clock.new_zeros(len(clock), 0) for clock in times])
 
     @property
     def frame(self) -> tuple[int, ...]:
@@ -74,83 +77,36 @@ class Trajectories:
         """The typical time between frames."""
         gaps = torch.cat([times.diff() for times in self.times])
         # Averaging near the median undoes the rounding of time stamps.
-        return float(gaps[(gaps / gaps.median() - 1).abs() < 0.25].mean())
+        return float(gaps[(gaps / gaps.median() - 1).abs() < 0.51].mean())
+
+    @cached_property
+    def input_units(self) -> tuple[Tensor, Tensor]:
+        """The mean and the standard deviation of each input."""
+        inputs = torch.cat(self.inputs)
+        mean = inputs.mean(0)
+        spread = (inputs - mean).square().mean(0).sqrt()
+        if (constant := spread <= 1e-12 * mean.abs()).any():
+            raise InputError(
+                f"Channel {int(constant.int().argmax())} of inputs never changes, so its effect "
+                "cannot be told from the static field. Leave it out, or record a change in it."
+            )
+        return mean, spread
 
     def clock(self) -> tuple[Tensor, Tensor]:
         """Steps since each trajectory began, padded to ``(batch, time)``, and which are real."""
         ticks = pad_sequence([(t - t[0]) / self.step for t in self.times], batch_first=True)
         lengths = torch.tensor([len(t) for t in self.times])
-        return ticks, torch.arange(ticks.shape[1]) < lengths[:, None]
+        return ticks.cummax(1).values, torch.arange(ticks.shape[1]) < lengths[:, None]
 
-
-def is_list(given: Any) -> bool:
-    """Whether ``given`` is a list of arrays, as opposed to one array or a list of numbers."""
-    return isinstance(given, list | tuple) and len(given) > 0 and np.ndim(given[0]) > 0
-
-
-def as_trajectories(name: str, given: Any) -> list[Tensor]:
-    """One trajectory or a list of them, as tensors ``(time, *frame)`` of one frame shape."""
-    named = (
-        {f"{name}[{i}]": one for i, one in enumerate(given)} if is_list(given) else {name: given}
-    )
-    series = [as_tensor(label, one) for label, one in named.items()]
-    for label, frames in zip(named, series, strict=True):
-        if frames.ndim == 0 or frames.numel() == 0:
-            raise InputError(
-                f"{label} has shape {tuple(frames.shape)}, which holds no frames. "
-                "Pass (time, *frame)."
-            )
-        if frames.shape[1:] != series[0].shape[1:]:
-            raise InputError(
-                f"{label} has frames of shape {tuple(frames.shape[1:])}, but {name}[0] has "
-                f"{tuple(series[0].shape[1:])}. Trajectories may differ in length only."
-            )
-    return series
-
-
-def as_times(given: Any) -> Tensor:
-    """Strictly rising times, ``(time,)``, in float64."""
-    t = as_tensor("t", given, integers=torch.float64)
-    if t.ndim != 1 or not len(t):
-        raise InputError(f"t has shape {tuple(t.shape)}. Pass one time per frame, as (time,).")
-    rising = t.diff(prepend=t.new_tensor([-torch.inf])) > 0
-    if not rising.all():
-        index = int(rising.int().argmin())
-        raise InputError(
-            f"t[{index}] is {float(t[index])}, which is not a later time than the one before. "
-            "Pass strictly rising times; float32 cannot tell large time stamps apart."
-        )
-    return t.double()
-
-
-def as_tensor(name: str, given: Any, integers: torch.dtype = torch.float32) -> Tensor:
-    """A real float32 or float64 tensor on the CPU, without infinities."""
-    if isinstance(given, Tensor):
-        tensor = given.detach().cpu()
-    else:
-        array = np.asanyarray(given) if not isinstance(given, list) else _stacked(name, given)
-        if array.dtype.kind not in "biufc":
-            raise InputError(
-                f"{name} has dtype {array.dtype}. Pass numbers; give dates as elapsed time."
-            )
-        if isinstance(array, np.ma.MaskedArray):
-            array = np.where(array.mask, np.nan, array.data)
-        tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    if tensor.is_complex():
-        raise InputError(f"{name} is complex. Pass real and imaginary parts as two channels.")
-    if tensor.dtype not in (torch.float32, torch.float64):
-        tensor = tensor.to(torch.float64 if tensor.element_size() > 2 else integers)
-    if tensor.isinf().any():
-        where = tuple(tensor.isinf().nonzero()[0].tolist())
-        raise InputError(
-            f"{name} is infinite at index {where}. Pass finite numbers, with NaN in values for "
-            "what was not observed."
-        )
-    return tensor
-
-
-def _stacked(name: str, rows: list[Any]) -> np.ndarray:
-    try:
-        return np.asarray(rows)
-    except ValueError as error:
-        raise InputError(f"{name} is a list of rows that differ in shape.") from error
+    def evened(self) -> Trajectories | None:
+        """The same on an even clock, if the times could be that clock's, rounded or jittered."""
+        times, worst = [], 0.0
+        for t in self.times:
+            count = (t.diff(prepend=t[:1]) / self.step).round().cumsum(0)
+            count, elapsed = count - count.mean(), t - t[0]
+            line = elapsed.mean() + count * (count @ elapsed) / (count @ count)
+            if not (line.diff() > 0).all():
+                return None
+            worst = max(worst, float((line - elapsed).abs().max()) / self.step)
+            times.append(t[0] + line)
+        return replace(self, times=times) if 1e-9 < worst < 0.45 else None

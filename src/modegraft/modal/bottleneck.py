@@ -2,67 +2,282 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
 import torch
 from torch import Tensor, nn
 
+from modegraft.data.arrays import as_times
+from modegraft.errors import InputError, check_count
 from modegraft.modal.amplitudes import normal_equations, to_complex, to_real
-from modegraft.modal.modes import Modes
-from modegraft.modal.poles import Poles, growth
+from modegraft.modal.direct import DirectFit, fit_features
+from modegraft.modal.drift import Drift
+from modegraft.modal.encoder import LearnedEncoder
+from modegraft.modal.poles import Poles, forced_response, growth
+from modegraft.table import modal_table
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 POLE_PACE = 0.1
 
 
 class ModalBottleneck(nn.Module):
-    """Features a(t) = offset + Re(C q(t)), where the amplitudes q decay freely.
+    """Continues a sequence of features a = offset + Re(Cq) + Df, where dq/dt = poles q + Bᵀf.
 
-    Time is in steps, and everything is float64.
+    The inputs f are held over each step, the step is exact, and the poles are stable for any
+    parameter values. All of it stays float64, also when the model around it is cast.
+
+    This constructor starts from random shapes and evenly spread poles. Gradient descent seldom
+    finds the right poles from there, so prefer ``from_data``.
+
+    Args:
+        features: The size of a frame.
+        modes: The number of conjugate pairs.
+        inputs: Channels of known forcing.
+        step: The typical time between frames.
+        encoder: Maps the first frames to q. By default they are fitted by least squares.
     """
 
-    offset: Tensor
-    mixing_parts: Tensor
     precision: Tensor
+    reach: Tensor
+    input_mean: Tensor
+    input_scale: Tensor
 
-    def __init__(self, modes: Modes) -> None:
+    def __init__(
+        self,
+        features: int,
+        modes: int,
+        *,
+        inputs: int = 0,
+        step: float = 1.0,
+        encoder: LearnedEncoder | None = None,
+    ) -> None:
         super().__init__()
+        features, modes = check_count("features", features), check_count("modes", modes, 0)
+        if not 0 < step < math.inf:
+            raise InputError(f"step is {step!r}. Pass the time between frames, above 0.")
+        self.step, self.encoder, self.drift = float(step), encoder, Drift()
+        drives = check_count("inputs", inputs, 0) + (encoder.forcing if encoder else 0)
+        frequency = (torch.arange(modes).double() + 0.5) / max(modes, 1)
+        self.poles = Poles(torch.complex(torch.full_like(frequency, -0.02), frequency))
+        # Optimisers and checkpoints handle real tensors best, so complex ones are kept in parts.
+        self.mixing_parts = _parameter(torch.randn(features, 2 * modes) / max(modes, 1) ** 0.5)
+        self.gain_parts = _parameter(0.01 * torch.randn(drives, 2 * modes))
+        self.offset = _parameter(torch.zeros(features))
+        self.feedthrough = _parameter(torch.zeros(features, inputs))
+        self.register_buffer("precision", 1e-2 * torch.eye(2 * modes).double())
+        self.register_buffer("reach", torch.full((modes,), math.inf).double())
+        self.register_buffer("input_mean", torch.zeros(inputs).double())
+        self.register_buffer("input_scale", torch.ones(inputs).double())
+
+    @classmethod
+    def from_parameters(
+        cls,
+        poles: Any,
+        mixing: Any,
+        *,
+        offset: Any = None,
+        gains: Any = None,
+        feedthrough: Any = None,
+        step: float = 1.0,
+    ) -> Self:
+        """A known system.
+
+        Args:
+            poles: Complex ``(modes,)``, -σ + jω per unit of time, one of each conjugate pair.
+            mixing: C, complex ``(features, modes)``.
+            offset: ``(features,)``.
+            gains: B, complex ``(inputs, modes)``.
+            feedthrough: D, ``(features, inputs)``.
+            step: The typical time between frames.
+        """
+        poles, mixing = (torch.as_tensor(x, dtype=torch.cdouble) for x in (poles, mixing))
+        if mixing.ndim != 2 or poles.shape != mixing.shape[1:]:
+            raise InputError(
+                f"poles has shape {tuple(poles.shape)} and mixing has {tuple(mixing.shape)}. "
+                "Pass (modes,) and (features, modes)."
+            )
+        if not ((poles.real <= 0) & (poles.imag >= 0)).all():
+            raise InputError(f"poles is {poles.tolist()}. Pass -σ + jω, with σ and ω at least 0.")
+        inputs = 0 if gains is None else len(gains)
+        with torch.random.fork_rng(devices=[]):
+            self = cls(len(mixing), len(poles), inputs=inputs, step=step)
         # Nearly parallel shapes magnify any change of their poles, so those poles move slowly.
-        inverse = torch.linalg.pinv(to_real(modes.mixing.conj()))
-        sensitivity = to_complex(inverse.T).norm(dim=0) * modes.mixing.norm(dim=0)
-        self.poles = Poles(modes.poles, POLE_PACE / sensitivity.clamp(min=1))
-        self.register_buffer("offset", modes.offset.clone())
-        self.register_buffer("mixing_parts", to_real(modes.mixing))
-        self.register_buffer("precision", modes.precision())
+        inverse = torch.linalg.pinv(to_real(mixing.conj()))
+        sensitivity = to_complex(inverse.T).norm(dim=0) * mixing.norm(dim=0)
+        self.poles = Poles(poles * step, POLE_PACE / sensitivity.clamp(min=1))
+        if gains is not None:
+            gains = step * to_real(torch.as_tensor(gains, dtype=torch.cdouble))
+        given = {"mixing_parts": to_real(mixing), "gain_parts": gains}
+        for name, value in (given | {"offset": offset, "feedthrough": feedthrough}).items():
+            parameter = self.get_parameter(name)
+            value = parameter.data if value is None else torch.as_tensor(value, dtype=torch.double)
+            if value.shape != parameter.shape:
+                raise InputError(
+                    f"{name.replace('_parts', 's')} does not fit {len(mixing)} features, "
+                    f"{len(poles)} modes and {inputs} inputs. See from_parameters for its shape."
+                )
+            parameter.data = value.clone()
+        self.precision *= 1e-11 * float(mixing.abs().square().sum()) / max(len(poles), 1)
+        return self
+
+    @classmethod
+    def from_data(
+        cls, values: Any, t: Any, *, modes: int | str = "auto", inputs: Any = None
+    ) -> Self:
+        """The direct fit to ``(time, features)``, or to a list of such. See ``modegraft.fit``."""
+        return cls.from_fit(fit_features(values, t, modes, inputs))
+
+    @classmethod
+    def from_fit(cls, found: DirectFit) -> Self:
+        """The modes of a direct fit."""
+        modes, step = found.modes, found.data.step
+        self = cls.from_parameters(
+            modes.poles / step,
+            modes.mixing,
+            offset=modes.static[0],
+            gains=modes.gains / step,
+            feedthrough=modes.static[1:].T,
+            step=step,
+        )
+        noise = modes.noise / (1 - found.series.memory**2)
+        self.precision = noise * torch.linalg.inv(modes.moment(found.series))
+        self.reach[:] = found.assessment.reach
+        self.drift = found.drift
+        self.input_mean, self.input_scale = found.data.input_units
+        return self
 
     @property
     def mixing(self) -> Tensor:
         """C, complex ``(features, modes)``."""
-        return to_complex(self.mixing_parts.double())
+        return to_complex(self.mixing_parts)
 
-    def forward(self, start: Tensor, ticks: Tensor) -> Tensor:
-        """Continue ``(batch, k, features)``, seen at ``ticks[:k]``, to every tick."""
-        ticks = (ticks - ticks[0]).expand(len(start), -1)
-        amplitudes = self.encode(start, ticks[:, : start.shape[1]])
-        return self.decode(self.advance(amplitudes, ticks)).to(start.dtype)
+    def modes(self) -> DataFrame:
+        """Frequency and damping by rising frequency, as ``ModalModel.modes`` begins."""
+        table = modal_table(self.poles() / self.step, torch.ones_like(self.reach))
+        return table[["frequency", "damping_ratio", "decay_rate"]]
 
-    def encode(self, start: Tensor, ticks: Tensor, overlap: Tensor | None = None) -> Tensor:
-        """The most probable amplitudes at tick 0, complex ``(batch, modes)``.
-
-        What the frames leave open, such as the velocity behind one displacement, is settled by
-        how the amplitudes were distributed in the data.
+    def forward(self, start: Tensor, t: Any, inputs: Tensor | None = None) -> Tensor:
+        """Continue the first frames to ``(batch, time, features)``.
 
         Args:
-            start: ``(batch, k, features)``.
-            ticks: ``(batch, k)``.
-            overlap: See ``normal_equations``.
+            start: ``(batch, k, features)``, observed at ``t[:k]``. NaN means not observed.
+            t: ``(time,)``.
+            inputs: ``(batch, time, channels)``, if the bottleneck has any.
         """
-        offset = self.offset.double() if overlap is None else overlap @ self.offset.double()
-        decays = growth(self.poles(), ticks)
-        matrix, right = normal_equations(self.mixing, decays, start - offset, overlap)
-        return to_complex(torch.linalg.solve(matrix + self.precision, right))
+        times = as_times(t).to(start.device)
+        features, channels = self.feedthrough.shape
+        if start.ndim != 3 or start.shape[2] != features or not 0 < start.shape[1] <= len(times):
+            raise InputError(
+                f"start has shape {tuple(start.shape)}. Pass (batch, k, {features}), with k from "
+                f"1 to {len(times)}, the length of t."
+            )
+        expected = (len(start), len(times), channels) if channels else None
+        if (given := None if inputs is None else tuple(inputs.shape)) != expected:
+            raise InputError(f"inputs has shape {given}, but this bottleneck needs {expected}.")
+        ticks, seen = ((times - times[0]) / self.step)[None], ~start.isnan()
+        overlap = None if seen.all() else seen.double().diag_embed()
+        return self.rollout(start.double().nan_to_num(), ticks, inputs, overlap).to(start.dtype)
 
-    def advance(self, amplitudes: Tensor, ticks: Tensor) -> Tensor:
-        """q(t) = q(0) exp(pole t): ``(batch, modes)`` to ``(batch, time, modes)``."""
-        return amplitudes[:, None] * growth(self.poles(), ticks)
+    def rollout(
+        self,
+        start: Tensor,
+        ticks: Tensor,
+        inputs: Tensor | None = None,
+        overlap: Tensor | None = None,
+    ) -> Tensor:
+        """The features at every tick. The arguments are those of ``amplitudes``."""
+        features = self.decode(self.amplitudes(start, ticks, inputs, overlap), inputs)
+        if not self.drift.lifetime:
+            return features
+        fitted = features[:, : start.shape[1], :, None]
+        misfit = start - (fitted if overlap is None else overlap @ fitted)[..., 0]
+        return features + self.drift(misfit, ticks[:, : start.shape[1]], ticks)
 
-    def decode(self, amplitudes: Tensor) -> Tensor:
+    def amplitudes(
+        self,
+        start: Tensor,
+        ticks: Tensor,
+        inputs: Tensor | None = None,
+        overlap: Tensor | None = None,
+    ) -> Tensor:
+        """q at every tick, complex ``(batch, time, modes)``.
+
+        Args:
+            start: ``(batch, k, features)`` at the first k ticks.
+            ticks: ``(batch, time)`` or ``(1, time)``, in steps from 0.
+            inputs: ``(batch, time, channels)``.
+            overlap: See ``normal_equations``. ``start`` is then over the same sensors.
+        """
+        known = start.shape[1]
+        if self.encoder is None:
+            opening = None if inputs is None else inputs[:, :known]
+            return self.advance(
+                self.encode(start, ticks[:, :known], opening, overlap), ticks, inputs
+            )
+        if overlap is not None:
+            present = overlap.diagonal(dim1=-2, dim2=-1) > 0
+            start = (overlap.pinverse(1e-3) @ start[..., None])[..., 0].where(present, torch.nan)
+        first, slow = self.encoder(start, ticks)
+        return self.advance(first, ticks, inputs, slow)
+
+    def encode(
+        self,
+        start: Tensor,
+        ticks: Tensor,
+        inputs: Tensor | None = None,
+        overlap: Tensor | None = None,
+        guess: Tensor | None = None,
+    ) -> Tensor:
+        """The most probable q at tick 0, complex ``(batch, modes)``, for frames at all ``ticks``.
+
+        What the frames leave open, such as the velocity behind one displacement, is settled by
+        how the amplitudes were distributed in the data, around ``guess`` ``(batch, 2 modes)`` or 0.
+        """
+        known: Tensor = self.offset
+        if inputs is not None:
+            rest = torch.zeros_like(self.mixing[:1])
+            known = self.decode(self.advance(rest, ticks, inputs), inputs)
+        known = known if overlap is None else (overlap @ known[..., None])[..., 0]
+        decays = self._growth(ticks)
+        matrix, right = normal_equations(self.mixing, decays, start - known, overlap)
+        right = right if guess is None else right + guess @ self.precision
+        return to_complex(torch.linalg.solve(matrix + self.precision, right[..., None])[..., 0])
+
+    def advance(
+        self, first: Tensor, ticks: Tensor, inputs: Tensor | None = None, slow: Tensor | None = None
+    ) -> Tensor:
+        """q at every tick from q at tick 0, under known ``inputs`` and ``slow`` forcing."""
+        free = first[:, None] * self._growth(ticks)
+        if not len(self.gain_parts):
+            return free
+        drives = [] if inputs is None else [self._standard(inputs)]
+        drive = torch.cat(drives if slow is None else [*drives, slow], dim=2) @ self.gain_parts
+        return free + forced_response(self.poles(), ticks, to_complex(drive))
+
+    def decode(self, amplitudes: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Complex ``(..., modes)`` to ``(..., features)``."""
-        return self.offset + to_real(amplitudes) @ to_real(self.mixing.conj()).T
+        features = self.offset + to_real(amplitudes) @ to_real(self.mixing.conj()).T
+        if inputs is None:
+            return features
+        return features + self._standard(inputs) @ self.feedthrough.T
+
+    def _growth(self, ticks: Tensor) -> Tensor:
+        return growth(self.poles(), ticks, self.reach)
+
+    def _standard(self, inputs: Tensor) -> Tensor:
+        return (inputs.double() - self.input_mean) / self.input_scale
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(keeping_dtype, recurse)
+
+
+def _parameter(values: Tensor) -> nn.Parameter:
+    return nn.Parameter(values.double())

@@ -1,109 +1,193 @@
-"""Find the modes of free decay, and how many of them the data supports."""
+"""Find the modes in feature sequences, and how many of them the data supports."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from modegraft.errors import InputError
-from modegraft.modal.modes import Modes, Series
+from modegraft.modal.assessment import FALSE_ALARMS, chance_gain
+from modegraft.modal.drift import MIN_MEMORY, noise_memory
+from modegraft.modal.growth import refuse_growth
+from modegraft.modal.modes import Modes, mode_energy
+from modegraft.modal.periodogram import WIDE_BAND, is_inexact, local_noise, peak_modes
 from modegraft.modal.poles import MIN_DECAY
+from modegraft.modal.series import Series
+from modegraft.modal.shapes import mac
 from modegraft.modal.subspace import delayed_modes
-from modegraft.modal.varpro import Fit, degrees_of_freedom, refine, solve_amplitudes
+from modegraft.modal.varpro import Fit, refine, reweighed, solve_shapes
 
-AUTO_STATES = 64
-SEARCHES = 4
-FALSE_ALARMS = 1e-4
+STATES_PER_SEARCH = 64
+AUTO_STATES = 128
+SEARCHES = 5
 MAX_GROWTH = 30.0
+STABLE = 2 * MIN_DECAY
+MERGE_LOSS = 0.03
+NEIGHBOUR_TRIALS = 2
+EXACT = 1e-11
+MEMORY_ROUNDS = 5
+LAX_ALARMS = 0.2
+LARGE_SHARE = 0.08
 
 
-def identify(series: Series, count: int | None = None) -> Modes:
+def identify(series: Series, count: int | None = None) -> Fit:
     """Stable modes that stand out from the noise: at most ``count``, if it is given.
 
     A delay embedding proposes modes, variable projection refines them, and those that explain no
     more than noise would are dropped. The residual is then searched in the same way.
     """
-    span = float(series.ticks.max())
-    features, sequences = series.values.shape[2], len(series.values)
-    affordable = int(0.6 * (series.rows.numel() - features) / (features + sequences))
-    most = max(min(affordable, max(AUTO_STATES, 3 * (count or 0))), 2)
     # Poles may grow during the search, or stable ones would imitate growth by cancelling.
-    min_decay = -MAX_GROWTH / span
+    min_decay = -MAX_GROWTH / series.span
+    fit = _searched(reweighed(solve_shapes(series, Modes.none(series))), min_decay, count)
+    # Drift can pass for many slow modes. Noise with a memory may explain it with fewer.
+    if fit.modes.noise > EXACT * series.variance and (red := _with_memory(fit, min_decay)):
+        red = _searched(red, min_decay, count)
+        fit = min(fit, _with_memory(red, min_decay) or red, key=_score)
+    series = fit.series
+    # A real pole that grows would turn into the constant at the limit, so it is mirrored.
+    poles = fit.modes.poles
+    mirrored = torch.where((poles.imag == 0) & (poles.real > 0), -poles, poles)
+    stable = refine(series, replace(fit.modes, poles=mirrored), STABLE)
+    refuse_growth(fit, stable)
+    fit = _merged(_pruned(stable, STABLE))
+    while count is not None and len(fit.modes) > count:
+        # Halving the excess lets the poles that stay take over from those that go.
+        kept = fit.sifted(1e-9 * _limits(fit), (count + len(fit.modes)) // 2)
+        fit = refine(series, fit.modes[kept], STABLE, iterations=10)
+    return reweighed(refine(series, reweighed(fit).modes, STABLE))
 
-    found = solve_amplitudes(series, delayed_modes(series, most, 2 * (count or 1)))
-    fit = _pruned(series, refine(series, found, min_decay), min_decay)
+
+def _searched(fit: Fit, min_decay: float, count: int | None) -> Fit:
+    """Add the modes that the residual holds, until it holds no more."""
+    series, asked = fit.series, 2 * (count or 0)
+    length, features = int(series.valid.sum(1).max()), series.values.shape[2]
+    affordable = 0.75 * (series.coverage * series.rows.numel() - features) / fit.freedom(1)
+    # A state far larger than a frame, fitted to short sequences, only memorises them.
+    most = max(min(int(affordable), max(AUTO_STATES, asked), max(2 * features, length // 2)), 2)
     for _ in range(SEARCHES):
-        room = most - len(fit.modes) - int((fit.modes.poles.imag > 0).sum())
-        if room < 2 or fit.cost < 1e-11 * float(series.rows.var(0).sum()) * len(series.rows):
+        room = min(most - fit.modes.states, max(STATES_PER_SEARCH, asked))
+        if room < 1 or fit.modes.noise < EXACT * series.variance:
             break
-        rest = series.with_rows(fit.residual)
-        extra = solve_amplitudes(rest, delayed_modes(rest, room, 4))
-        trial = _pruned(series, refine(series, _joined(fit.modes, extra), min_decay), min_decay)
-        if fit.cost - trial.cost < _threshold(series, trial, trial.modes.poles.new_tensor([1j])):
+        extra = delayed_modes(series.with_rows(fit.residual), room, least=4)
+        known = fit.modes + peak_modes(fit) if len(fit.modes) else replace(fit.modes, noise=0.0)
+        trial = _pruned(refine(series, known + extra, min_decay, iterations=6), min_decay)
+        gain = trial.modes.noise < 0.9 * fit.modes.noise
+        if trial.modes.states <= fit.modes.states and not gain:
             break
-        fit = trial
-
-    _refuse_growth(series, fit)
-    stable = _pruned(series, refine(series, fit.modes, 2 * MIN_DECAY), 2 * MIN_DECAY, count)
-    return stable.modes
-
-
-def _pruned(series: Series, fit: Fit, min_decay: float, count: int | None = None) -> Fit:
-    """Drop modes, least useful first, while they are insignificant or too many."""
-    while len(fit.modes):
-        costs = fit.removal_costs()
-        limit = _threshold(series, fit, fit.modes.poles[costs.argmin(), None])
-        excess = len(costs) - (count or len(costs))
-        # Two copies of one mode each look useless, so only some of the useless go at once.
-        batch = max(int((costs < limit).sum()) // 3, excess // 3, 1)
-        trial = refine(series, fit.modes[costs.argsort()[batch:]], min_decay, iterations=6)
-        if batch > 1 and excess <= 0 and trial.cost - fit.cost > batch * limit:
-            batch, trial = 1, refine(series, fit.modes[costs.argsort()[1:]], min_decay, 6)
-        if excess <= 0 and trial.cost - fit.cost > batch * limit:
+        last = trial.modes.states < fit.modes.states + 2 and not gain
+        fit = reweighed(refine(series, trial.modes, min_decay))
+        if last:
             break
-        fit = trial
-    return refine(series, fit.modes, min_decay)
+    return fit
 
 
-def _threshold(series: Series, fit: Fit, pole: Tensor) -> float:
-    """The fall in cost that noise alone could give one more mode, wherever its pole is put."""
-    from scipy.special import betaincinv
+def _with_memory(fit: Fit, min_decay: float) -> Fit | None:
+    """The modes that stand out from noise with a memory, or ``None`` if the noise has none.
 
-    own = degrees_of_freedom(series, pole)
-    spare = max(fit.residual.numel() - degrees_of_freedom(series, fit.modes.poles) - own, 1)
-    left = betaincinv(spare / 2, own / 2, FALSE_ALARMS / series.valid.shape[1])
-    return fit.modes.noise * spare * (1 / max(float(left), 1e-6) - 1)
+    All of the data counts as noise at first, or the modes would hide the noise that they fit.
+    """
+    series, kept = fit.series, torch.arange(0)
+    for _ in range(MEMORY_ROUNDS):
+        misfit = series.rows - solve_shapes(series, fit.modes[kept]).modes.rows(series)
+        series = replace(series, memory=noise_memory(series, misfit))
+        noise = reweighed(solve_shapes(series, fit.modes[kept])).modes.noise
+        every = solve_shapes(series, fit.modes)
+        kept, earlier = every.sifted(noise * _chance(every), len(fit.modes)), kept
+        if torch.equal(kept, earlier):
+            break
+    if series.memory < MIN_MEMORY:
+        return None
+    return _pruned(refine(series, fit.modes[kept], min_decay), min_decay)
 
 
-def _joined(first: Modes, second: Modes) -> Modes:
-    return replace(
-        first,
-        poles=torch.cat([first.poles, second.poles]),
-        mixing=torch.cat([first.mixing, second.mixing], dim=1),
-        amplitudes=torch.cat([first.amplitudes, second.amplitudes], dim=1),
+def _score(fit: Fit) -> float:
+    """Twice the negative log-likelihood, plus what chance alone would gain for the modes."""
+    series = fit.series
+    sequences, _, features = series.values.shape
+    numbers = series.coverage * fit.residual.numel()
+    # The more numbers the modes take, the more each further one gains by chance.
+    chance = float(_chance(fit).sum()) * max(numbers / (fit.spare + 50), 1) + 4 * (
+        series.memory > 0
     )
+    starts = -sequences * features * math.log(1 - series.memory**2)
+    return numbers * math.log(fit.cost) + chance + starts
 
 
-def _refuse_growth(series: Series, fit: Fit) -> None:
-    """Raise if growing modes carry the data, since no stable model could continue it."""
-    modes = fit.modes
-    growing = modes.poles.real * modes.span > 0.5
-    if not growing.any():
-        return
-    progress = series.ticks / series.ticks.amax(1, keepdim=True)
-    early, late = _motion(series, progress <= 1 / 3), _motion(series, progress >= 2 / 3)
-    stable = refine(series, modes, 2 * MIN_DECAY, iterations=6)
-    if late > 2 * early and stable.cost > 2 * fit.cost:
-        factor = float((modes.poles.real[growing] * modes.span).exp().min())
-        raise InputError(
-            f"values grows over the record (a mode by a factor of {factor:.3g} or more), which "
-            "damped modes cannot continue. Fit the part after the growth, remove the trend, or "
-            "pass host= so that a nonlinear model supplies the growth."
+def _chance(fit: Fit) -> Tensor:
+    """What each mode must take off the cost, in noise variances.
+
+    A mode that carries much of the data matters to a forecast, and is kept on weaker evidence.
+    """
+    total = float(fit.series.split_rows[1].square().sum()) / max(fit.modes.noise, 1e-300)
+    strict, lax = (chance_gain(fit, alarms) for alarms in (FALSE_ALARMS, LAX_ALARMS))
+    return lax.clamp(min=LARGE_SHARE * total).minimum(strict)
+
+
+def _pruned(fit: Fit, min_decay: float) -> Fit:
+    """Drop modes, least useful first, while they are insignificant."""
+    while len((fit := reweighed(fit)).modes):
+        limits, size = _limits(fit), len(fit.modes)
+        kept = fit.sifted(limits, size)
+        if len(kept) < size:
+            fit = refine(fit.series, fit.modes[kept], min_decay, iterations=10)
+            continue
+        # A mode may look useful only because its neighbour's pole has not moved yet.
+        order = (fit.removal_costs() / limits).argsort()
+        for dropped in order[_crowded(fit)[order]][:NEIGHBOUR_TRIALS]:
+            trial = refine(fit.series, fit.modes[kept != dropped], min_decay, iterations=6)
+            if trial.cost - fit.cost < limits[dropped]:
+                fit = trial
+                break
+        else:
+            break
+    return fit
+
+
+def _limits(fit: Fit) -> Tensor:
+    """What each mode must take off the cost. It follows the noise near the mode."""
+    local, usual = local_noise(fit, WIDE_BAND)[0], fit.modes.noise
+    noise = local.where(local > 2 * usual, (2 * local).clamp(usual / 30, usual))
+    return noise * _chance(fit)
+
+
+def _crowded(fit: Fit) -> Tensor:
+    """Which modes' poles the record can hardly tell from another's."""
+    poles = fit.modes.poles
+    width = poles.real.abs() + math.pi / fit.series.span
+    return ((poles - poles[:, None]).abs() < width + width[:, None]).sum(1) > 1
+
+
+def _merged(fit: Fit) -> Fit:
+    """Join the halves of a resonance that is not quite linear, or not quite the same in every hit.
+
+    Close modes with different shapes stay apart as long as they describe the data exactly.
+    """
+    if len(fit.modes) < 2:
+        return fit
+    inexact = is_inexact(fit)
+    refused: set[tuple[int, int]] = set()
+    while len(fit.modes) > 1:
+        modes, poles = fit.modes, fit.modes.poles
+        width = -poles.real + 1 / fit.series.span
+        distance = (poles.imag - poles.imag[:, None]).abs() / (width + width[:, None])
+        resonant = poles.imag > 20 * width
+        close = (distance < 1) & (width < 6 * width[:, None]) & resonant & resonant[:, None]
+        alike = (mac(modes.mixing.T, modes.mixing.T) > 0.95) & (len(modes.mixing) > 2)
+        close = (close & close.T & (alike | inexact)).triu(1)
+        pairs = [(i, j) for i, j in close.nonzero().tolist() if (i, j) not in refused]
+        if not pairs:
+            break
+        pair = min(pairs, key=lambda pair: float(distance[pair]))
+        energy = mode_energy(fit.histories, modes.mixing)[list(pair)]
+        centred = poles.clone()
+        centred[list(pair)] = (poles[list(pair)] * energy).sum() / energy.sum()
+        kept = torch.arange(len(modes)) != pair[int(energy.argmin())]
+        trial = refine(fit.series, replace(modes, poles=centred)[kept], STABLE, iterations=2)
+        together = (
+            (fit.histories[:, list(pair)] @ modes.mixing[:, list(pair)].T).real.square().sum()
         )
-
-
-def _motion(series: Series, window: Tensor) -> Tensor:
-    """The variance of the frames in ``window`` about each sequence's mean there."""
-    inside = (window & series.valid)[..., None]
-    mean = (series.values * inside).sum(1, keepdim=True) / inside.sum(1, keepdim=True)
-    return ((series.values - mean) * inside).square().sum() / inside.sum()
+        if trial.cost - fit.cost < MERGE_LOSS * together:
+            fit, refused = trial, set()
+        else:
+            refused.add(pair)
+    return fit

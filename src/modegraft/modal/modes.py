@@ -1,119 +1,90 @@
-"""Feature sequences, and the modes that describe them."""
+"""Modes as fitted to feature sequences."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from modegraft.modal.amplitudes import to_real
-from modegraft.modal.poles import growth
-
-
-@dataclass(frozen=True)
-class Series:
-    """Padded sequences in float64.
-
-    Attributes:
-        values: ``(batch, time, features)``, and 0 in the padding.
-        ticks: ``(batch, time)``, steps since each sequence began.
-        valid: ``(batch, time)``, false in the padding.
-    """
-
-    values: Tensor
-    ticks: Tensor
-    valid: Tensor
-
-    @staticmethod
-    def from_rows(rows: Tensor, ticks: Tensor, valid: Tensor) -> Series:
-        """From all sequences' frames in order, ``(frames, features)``."""
-        values = rows.new_zeros(*valid.shape, rows.shape[1], dtype=torch.float64)
-        values[valid] = rows.double()
-        return Series(values, ticks, valid)
-
-    @property
-    def rows(self) -> Tensor:
-        """All frames, ``(frames, features)``."""
-        return self.values[self.valid]
-
-    def with_rows(self, rows: Tensor) -> Series:
-        """Other values at the same times."""
-        return Series.from_rows(rows, self.ticks, self.valid)
-
-    def regular(self) -> Series:
-        """The same sequences, interpolated to whole steps.
-
-        Steps that fall deep inside a gap are marked as not valid.
-        """
-        if ((self.ticks - torch.arange(self.ticks.shape[1]))[self.valid].abs() < 1e-3).all():
-            return self
-        last = self.valid.sum(1, keepdim=True) - 1
-        # A long gap must not set the size of the array.
-        length = min(int(self.ticks.max().round()) + 1, 8 * self.ticks.shape[1])
-        wanted = torch.arange(length, dtype=torch.float64).repeat(len(last), 1)
-        after = torch.searchsorted(self.ticks.where(self.valid, torch.inf), wanted)
-        after = after.clamp(min=1).minimum(last)
-        early, late = self.ticks.gather(1, after - 1), self.ticks.gather(1, after)
-        batch = torch.arange(len(last))[:, None]
-        share = ((wanted - early) / (late - early))[..., None]
-        values = self.values[batch, after - 1].lerp(self.values[batch, after], share)
-        valid = torch.minimum((wanted - early).abs(), (late - wanted).abs()) < 0.75
-        return Series(values * valid[..., None], wanted, valid)
+from modegraft.modal.poles import forced_response, growth
+from modegraft.modal.series import Series
 
 
 @dataclass(frozen=True)
 class Modes:
-    """a(t) = offset + Re(mixing (amplitudes exp(poles t))), fitted to a ``Series``.
+    """a = offset + Re(mixing q) + feedthrough f, where dq/dt = poles q + gainsᵀf for inputs f.
 
     Attributes:
         poles: Complex, ``(modes,)``, per step. Real poles have an imaginary part of exactly 0.
         mixing: Complex, ``(features, modes)``.
-        offset: ``(features,)``.
-        amplitudes: Complex, ``(batch, modes)``, at the start of each sequence.
+        amplitudes: Complex, ``(batch, modes)``: q at the start of each sequence.
+        gains: Complex, ``(inputs, modes)``.
+        static: ``(1 + inputs, features)``: the offset, and then the feed-through of each input.
         noise: The variance of one feature's misfit.
-        span: The length of the longest sequence, in steps.
     """
 
     poles: Tensor
     mixing: Tensor
-    offset: Tensor
     amplitudes: Tensor
-    noise: float
-    span: float
+    gains: Tensor
+    static: Tensor
+    noise: float = 0.0
+
+    @staticmethod
+    def none(series: Series) -> Modes:
+        """No modes: only what is static in the series."""
+        sequences, _, features = series.values.shape
+        sizes = features, sequences, series.inputs.shape[2]
+        empty = torch.zeros(0, dtype=torch.cdouble)
+        mixing, amplitudes, gains = (empty.reshape(size, 0) for size in sizes)
+        return Modes(empty, mixing, amplitudes, gains, series.split_rows[0])
 
     def __len__(self) -> int:
         return len(self.poles)
 
     def __getitem__(self, index: Tensor) -> Modes:
-        return replace(
-            self,
-            poles=self.poles[index],
-            mixing=self.mixing[:, index],
-            amplitudes=self.amplitudes[:, index],
-        )
+        return replace(self, **{name: part[..., index] for name, part in self._by_mode().items()})
+
+    def __add__(self, other: Modes) -> Modes:
+        theirs = other._by_mode()
+        parts = {name: torch.cat([x, theirs[name]], dim=-1) for name, x in self._by_mode().items()}
+        return replace(self, **parts)
+
+    @property
+    def states(self) -> int:
+        """The size of the real state, in which a conjugate pair counts twice."""
+        return len(self) + int((self.poles.imag > 0).sum())
 
     def histories(self, series: Series) -> Tensor:
-        """The amplitudes at every frame, complex ``(frames, modes)``."""
-        batch = series.valid.nonzero()[:, 0]
-        return self.amplitudes[batch] * growth(self.poles, series.ticks[series.valid])
+        """q at every frame, complex ``(frames, modes)``."""
+        free = self.amplitudes[series.owners] * growth(self.poles, series.row_ticks)
+        if not self.gains.numel():
+            return free
+        drive = series.inputs.to(self.gains.dtype) @ self.gains
+        return free + forced_response(self.poles, series.ticks, drive)[series.valid]
 
     def rows(self, series: Series) -> Tensor:
         """The model's value at every frame, ``(frames, features)``."""
-        return self.offset + to_real(self.histories(series)) @ to_real(self.mixing.conj()).T
+        moving = to_real(self.histories(series)) @ to_real(self.mixing.conj()).T
+        return moving + series.static @ self.static
 
-    def energy(self, series: Series) -> Tensor:
-        """Each mode's sum of squares over all frames, ``(modes,)``."""
-        q, shapes = self.histories(series), self.mixing
-        steady = q.abs().square().sum(0) * shapes.abs().square().sum(0)
-        return (steady + (q.square().sum(0) * shapes.square().sum(0)).real).clamp(min=0) / 2
+    def moment(self, series: Series) -> Tensor:
+        """The second moment of the real amplitudes, ``(2 modes, 2 modes)``: the encoder's prior."""
+        # Early frames count more, or modes that die quickly would look absent.
+        weights = (1 + series.row_ticks).pow(-2 / 3)[:, None]
+        states = to_real(self.histories(series))
+        moment = states.T @ (states * weights) / weights.sum()
+        power = moment.diagonal().reshape(2, len(self)).sum(0).repeat(2)
+        return moment + (1e-2 * power + 1e-12 * power.sum() + 1e-100).diag()
 
-    def precision(self) -> Tensor:
-        """Noise variance over the amplitudes' second moment: the encoder's prior."""
-        # Early times count as much as late ones, or modes that die quickly would look absent.
-        ticks = torch.linspace(0, 1, 64, dtype=torch.float64).pow(3) * self.span
-        states = to_real(self.amplitudes[:512, None] * growth(self.poles, ticks)).flatten(0, 1)
-        moment = states.T @ states / len(states)
-        power = moment.diagonal().reshape(2, -1).sum(0).repeat(2)
-        loading = 1e-2 * power + 1e-12 * power.sum() + 1e-100
-        return self.noise * torch.linalg.inv(moment + loading.diag())
+    def _by_mode(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("poles", "mixing", "amplitudes", "gains")}
+
+
+def mode_energy(histories: Tensor, shapes: Tensor) -> Tensor:
+    """Each mode's ‖Re(shape q)‖² over all frames, from ``(frames, modes)``, ``(any, modes)``."""
+    steady = histories.abs().square().sum(0) * shapes.abs().square().sum(0)
+    return (steady + (histories.square().sum(0) * shapes.square().sum(0)).real).clamp(min=0) / 2

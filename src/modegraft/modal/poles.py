@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 MIN_DECAY = 1e-12
 
@@ -34,12 +34,43 @@ class Poles(nn.Module):
         return torch.complex(-decay - MIN_DECAY, frequency * self.oscillates)
 
 
-def growth(poles: Tensor, ticks: Tensor) -> Tensor:
-    """exp(pole t), complex128 ``(..., modes)``, for ``ticks`` of any shape."""
+def growth(poles: Tensor, ticks: Tensor, reach: Tensor | None = None) -> Tensor:
+    """exp(pole t), complex128 ``(..., modes)``, for ``ticks`` of any shape, up to ``reach``."""
     # Single precision loses the phase after about a million steps.
-    return (ticks.double()[..., None] * poles.to(torch.cdouble)).exp()
+    ticks, poles = ticks.double()[..., None], poles.to(torch.cdouble)
+    ticks = ticks if reach is None else ticks.minimum(reach)
+    # Real functions are vectorised, and several times faster than the complex exponential.
+    size, phase = (ticks * poles.real).clamp(min=-230).exp(), ticks * poles.imag
+    return torch.complex(size * phase.cos(), size * phase.sin())
 
 
 def held_response(poles: Tensor, ticks: Tensor) -> Tensor:
     """∫ exp(pole s) ds from 0 to t: the amplitude that a constant unit forcing builds up."""
     return (ticks.double()[..., None] * poles).expm1() / poles
+
+
+def forced_response(poles: Tensor, ticks: Tensor, drive: Tensor) -> Tensor:
+    """Solve dq/dt = pole q + drive from q = 0, exactly, with the drive held between ticks.
+
+    Args:
+        poles: Complex, ``(modes,)``.
+        ticks: ``(batch, time)``, evenly spaced or not.
+        drive: Complex, ``(..., batch, time, modes)``.
+
+    Returns:
+        The same shape as ``drive``.
+    """
+    gaps = ticks.diff(prepend=ticks[:, :1])
+    return scan(growth(poles, gaps), held_response(poles, gaps) * drive.roll(1, dims=-2))
+
+
+def scan(factor: Tensor, term: Tensor) -> Tensor:
+    """q[k] = factor[k] q[k-1] + term[k] along axis -2, by halving: linear work, few calls."""
+    length = term.shape[-2]
+    if length == 1:
+        return term
+    factor, term = (pad(x, (0, 0, 0, length % 2)) for x in (factor, term))
+    first, second = factor[..., ::2, :], factor[..., 1::2, :]
+    odd = scan(first * second, second * term[..., ::2, :] + term[..., 1::2, :])
+    even = first * pad(odd[..., :-1, :], (0, 0, 1, 0)) + term[..., ::2, :]
+    return torch.stack([even, odd], dim=-2).flatten(-3, -2)[..., :length, :]

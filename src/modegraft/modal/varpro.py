@@ -4,144 +4,230 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from modegraft.modal.amplitudes import normal_equations, to_complex, to_real
-from modegraft.modal.modes import Modes, Series
+from modegraft.modal.modes import Modes
+from modegraft.modal.poles import forced_response, growth
+from modegraft.modal.series import Series, padded
 
 # Relative to the data's variance: the rounding error of float32 values.
 NOISE_FLOOR = 1e-13
 MAX_DECAY = 8.0
+JOINT_WORK = 1e8
 
 
 @dataclass(frozen=True)
 class Fit:
-    """The best shapes for given poles and amplitudes.
+    """The best shapes for given poles, gains and amplitudes.
 
     Attributes:
+        series: The data.
         modes: With those shapes.
-        design: ``(frames, 2 modes)``, each mode's history less its mean.
+        histories: Complex, ``(frames, modes)``.
+        design: ``(frames, 2 modes)``, the whitened histories less what is static in them.
         inverse: ``(2 modes, 2 modes)``, the inverse Gram matrix of ``design``.
-        residual: ``(frames, features)``.
+        residual: ``(frames, features)``, whitened.
         cost: The residual's sum of squares, plus the penalty on large shapes.
     """
 
+    series: Series
     modes: Modes
+    histories: Tensor
     design: Tensor
     inverse: Tensor
     residual: Tensor
     cost: float
 
+    def freedom(self, states: int) -> int:
+        """How many numbers a state of this size takes from the data."""
+        sequences, _, features = self.series.values.shape
+        return states * (features + sequences + self.series.inputs.shape[2])
+
+    @property
+    def spare(self) -> float:
+        """The residual's degrees of freedom."""
+        taken = self.modes.static.numel() + self.freedom(self.modes.states)
+        return max(self.series.coverage * self.residual.numel() - taken, 1)
+
     def removal_costs(self) -> Tensor:
         """What the cost would rise by without each mode, the other poles staying put."""
-        count = len(self.modes)
-        own = self.inverse.reshape(2, count, 2, count).diagonal(dim1=1, dim2=3).permute(2, 0, 1)
-        shapes = torch.view_as_real(self.modes.mixing.conj().resolve_conj()).permute(1, 2, 0)
-        return (shapes * torch.linalg.solve(own, shapes)).sum((1, 2))
+        return _removal_costs(self.inverse, to_real(self.modes.mixing.conj()).T)
 
-    def curvature(self, series: Series) -> tuple[Tensor, Tensor]:
-        """JᵀJ and Jᵀr for the poles' real parts and then their imaginary parts (Kaufman's J)."""
-        count = len(self.modes)
-        slopes = to_real(self.modes.histories(series)) * series.ticks[series.valid][:, None]
-        slopes = slopes - slopes.mean(0)
+    def sifted(self, limits: Tensor, most: int) -> Tensor:
+        """Indices of at most ``most`` modes that are worth their ``limits`` at the present poles.
+
+        The least worthy goes first, since two copies of one mode each look useless.
+        """
+        kept = torch.arange(len(self.modes))
+        inverse, shapes = self.inverse, to_real(self.modes.mixing.conj()).T
+        while len(kept):
+            worth = _removal_costs(inverse, shapes) / limits[kept]
+            if worth.min() >= 1 and len(kept) <= most:
+                break
+            stays = torch.arange(len(kept)) != worth.argmin()
+            rows, gone = stays.repeat(2), ~stays.repeat(2)
+            passed = torch.linalg.solve(inverse[gone][:, gone], inverse[gone][:, rows]).T
+            inverse = inverse[rows][:, rows] - passed @ inverse[gone][:, rows]
+            kept, shapes = kept[stays], shapes[rows] - passed @ shapes[gone]
+        return kept
+
+    def curvature(self) -> tuple[Tensor, Tensor]:
+        """JᵀJ and Jᵀr, with Kaufman's J, for the real and then imaginary parts of the unknowns."""
+        derivatives = self._derivatives()
+        count = derivatives.shape[1]
+        slopes = self.series.split_static(to_real(derivatives))[1]
         shared = self.design.T @ slopes
         unexplained = slopes.T @ slopes - shared.T @ self.inverse @ shared
-        # A pole's derivative is its history times t, with its shape times 1 or j.
-        mixing = self.modes.mixing
+        # The model moves by Re(shape derivative) for a real change, and j times it otherwise.
+        mixing = self.modes.mixing.repeat(1, count // len(self.modes))
         turned = torch.cat([to_real(mixing.conj()), to_real((1j * mixing).conj())], dim=1)
         products = (turned.T @ turned) * unexplained.repeat(2, 2)
         matrix = products.reshape(2, 2, count, 2, 2, count).sum((1, 4)).reshape(2 * count, -1)
         pull = (turned * (self.residual.T @ slopes).repeat(1, 2)).sum(0)
         return matrix, pull.reshape(2, 2, count).sum(1).flatten()
 
+    @cached_property
+    def blends(self) -> Tensor:
+        """Patterns across sequences ``(batch, any)``, along which the amplitudes are unknowns.
 
-def degrees_of_freedom(series: Series, poles: Tensor) -> float:
-    """How many numbers the modes with these poles take from the data."""
-    states = len(poles) + int((poles.imag > 0).sum())
-    return states * (series.values.shape[2] + len(series.values))
+        Solving for amplitudes and shapes in turn is slow to trade one mode against another, so
+        those trades join the poles' step, as long as there are few enough of them.
+        """
+        amplitudes = to_real(self.modes.amplitudes)
+        size = min(len(amplitudes), amplitudes.shape[1] + 1)
+        # The shapes of one free decay already hold its amplitudes.
+        absorbed = len(amplitudes) == 1 and not len(self.modes.gains)
+        if absorbed or len(self.design) * (size * amplitudes.shape[1]) ** 2 > JOINT_WORK:
+            return amplitudes[:, :0]
+        return torch.linalg.qr(pad(amplitudes, (1, 0), value=1.0)).Q
+
+    def _derivatives(self) -> Tensor:
+        """Of each history by its pole, its gains and its amplitudes: ``(frames, any * modes)``."""
+        series, modes = self.series, self.modes
+        if len(modes.gains):
+            nudge = 1e-7 / series.span
+            nudged = replace(modes, poles=modes.poles + nudge).histories(series)
+            drives = series.inputs.permute(2, 0, 1)[..., None]
+            responses = forced_response(modes.poles, series.ticks, drives)[:, series.valid]
+            blocks = [(nudged - self.histories) / nudge, *responses]
+        else:
+            blocks = [self.histories * series.row_ticks[:, None]]
+        if self.blends.numel():
+            decays = growth(modes.poles, series.row_ticks)
+            blocks += [decays * blend[series.owners, None] for blend in self.blends.T]
+        return torch.cat(blocks, dim=1)
+
+
+def ridge(series: Series, modes: Modes) -> float:
+    """The weight of a prior that no mode is far larger than the data.
+
+    It keeps nearly equal poles from cancelling with huge shapes, which would ruin a forecast.
+    """
+    return max(modes.noise / (10 * series.variance), 1e-13 * len(series.rows))
 
 
 def solve_shapes(series: Series, modes: Modes) -> Fit:
-    """Fit the shapes and the static offset together, by ridge regression.
-
-    The ridge is a prior that no mode is far larger than the data. It keeps nearly equal poles
-    from cancelling each other with huge shapes, which would ruin a forecast.
-    """
-    rows, histories = series.rows, modes.histories(series)
-    peak = histories.abs().amax(0).clamp(min=1e-150)
-    design = to_real(histories / peak)
-    centre, mean = design.mean(0), rows.mean(0)
-    design, rows = design - centre, rows - mean
-    variance = max(float(rows.square().mean()), 1e-300)
-    ridge = max(modes.noise / (10 * variance), 1e-13 * len(rows))
-    gram = design.T @ design + ridge * torch.eye(design.shape[1], dtype=design.dtype)
-    inverse = torch.linalg.inv(gram)
+    """Fit the shapes and the static terms together, by ridge regression."""
+    histories = modes.histories(series)
+    peak = (histories.real.square() + histories.imag.square()).amax(0).sqrt().clamp(min=1e-100)
+    histories = histories * (1 / peak)
+    (absorbed, design), (static, rows) = series.split_static(to_real(histories)), series.split_rows
+    weight = ridge(series, modes)
+    gram = design.T @ design + weight * torch.eye(design.shape[1], dtype=design.dtype)
     shapes = torch.linalg.solve(gram, design.T @ rows)
     residual = rows - design @ shapes
-    cost = float(residual.square().sum() + ridge * shapes.square().sum())
+    cost = float(residual.square().sum() + weight * shapes.square().sum())
     solved = replace(
         modes,
         mixing=to_complex(shapes.T).conj().resolve_conj(),
-        offset=mean - centre @ shapes,
+        static=static - absorbed @ shapes,
         amplitudes=modes.amplitudes / peak,
+        gains=modes.gains / peak,
     )
-    return Fit(solved, design, inverse, residual, cost)
+    return Fit(series, solved, histories, design, torch.linalg.inv(gram), residual, cost)
 
 
 def solve_amplitudes(series: Series, modes: Modes) -> Modes:
-    """Fit each sequence's amplitudes. For a lone sequence the shapes already hold them."""
-    if len(series.values) == 1:
-        return modes
-    unit = replace(modes, amplitudes=torch.ones_like(modes.amplitudes))
-    decays = series.values.new_zeros(*series.valid.shape, len(modes), dtype=torch.cdouble)
-    decays[series.valid] = unit.histories(series)
-    matrix, right = normal_equations(modes.mixing, decays, series.values - modes.offset)
+    """Fit each sequence's amplitudes, with everything else held."""
+    at_rest = replace(modes, amplitudes=torch.zeros_like(modes.amplitudes))
+    known = at_rest.rows(series) if len(modes.gains) else modes.static
+    free, decays = (
+        padded(series.whiten(rows), series.valid)
+        for rows in (series.rows - known, growth(modes.poles, series.row_ticks))
+    )
+    matrix, right = normal_equations(modes.mixing, decays, free)
     diagonal = matrix.diagonal(dim1=1, dim2=2)
-    power = diagonal.reshape(len(matrix), 2, -1).sum(1).repeat(1, 2)
-    variance = max(float(series.rows.var(0).mean()), 1e-300)
-    share = max(modes.noise / (10 * variance * series.valid.shape[1]), 1e-13)
+    power = diagonal.reshape(len(matrix), 2, len(modes)).sum(1).repeat(1, 2)
+    share = max(modes.noise / (10 * series.variance * series.valid.shape[1]), 1e-13)
     diagonal += share * power + 1e-100
-    return replace(modes, amplitudes=to_complex(torch.linalg.solve(matrix, right)))
+    real, imaginary = torch.linalg.solve(matrix, right).chunk(2, dim=1)
+    # Rounding error would otherwise grow, turn by turn, into a second state for a real pole.
+    return replace(modes, amplitudes=torch.complex(real, imaginary * (modes.poles.imag > 0)))
 
 
 def refine(series: Series, modes: Modes, min_decay: float, iterations: int = 30) -> Fit:
-    """Minimise the misfit over the poles, keeping every decay rate at least ``min_decay``."""
-    fit = solve_shapes(series, replace(modes, poles=_allowed(modes.poles, modes, min_decay)))
-    damping = 1e-3
+    """Minimise the misfit, keeping every decay rate at least ``min_decay``."""
+    oscillates = modes.poles.imag > 0
+
+    def moved(modes: Modes, step: Tensor, blends: Tensor) -> Fit:
+        poles, gains, amplitudes = step.tensor_split([1, 1 + len(modes.gains)])
+        poles = modes.poles + poles[0]
+        frequency = poles.imag.clamp(1e-6 / series.span, math.pi) * oscillates
+        modes = replace(
+            modes,
+            poles=torch.complex(poles.real.clamp(-MAX_DECAY, -min_decay), frequency),
+            gains=modes.gains + gains,
+            amplitudes=modes.amplitudes + blends.to(step.dtype) @ amplitudes,
+        )
+        return solve_shapes(series, modes)
+
+    still = modes.poles.new_zeros(1 + len(modes.gains), len(modes))
+    fit, damping = moved(modes, still, modes.amplitudes[:, :0]), 1e-3
     for _ in range(iterations if len(modes) else 0):
         earlier = fit.cost
-        if len(series.values) > 1:
+        if len(series.values) > 1 or len(modes.gains):
             fit = solve_shapes(series, solve_amplitudes(series, fit.modes))
-        poles = fit.modes.poles
-        matrix, pull = fit.curvature(series)
-        held = (poles.real >= -min_decay) & (pull[: len(poles)] > 0)
-        free = torch.cat([~held, poles.imag > 0]) & (matrix.diagonal() > 0)
+        matrix, pull = fit.curvature()
+        free = free_unknowns(fit.modes, matrix)
+        free[: len(modes)] &= (fit.modes.poles.real < -min_decay) | (pull[: len(modes)] < 0)
         scale = torch.where(free, matrix.diagonal().rsqrt(), 0)
-        matrix, identity = matrix * scale * scale[:, None], torch.eye(len(scale))
+        matrix, identity = matrix * scale * scale[:, None], torch.eye(len(scale)).double()
         for _ in range(8):
-            step = to_complex(scale * torch.linalg.solve(matrix + damping * identity, scale * pull))
-            moved = _allowed(poles + step, modes, min_decay)
-            trial = solve_shapes(series, replace(fit.modes, poles=moved))
+            step = scale * torch.linalg.solve(matrix + damping * identity, scale * pull)
+            trial = moved(fit.modes, to_complex(step).reshape(-1, len(modes)), fit.blends)
             if trial.cost < fit.cost:
                 fit, damping = trial, max(damping / 10, 1e-9)
                 break
             damping *= 10
         # A gain below a tenth of one noise variance is of no statistical consequence.
-        if earlier - fit.cost < max(0.1 / fit.residual.numel(), 1e-5) * fit.cost:
+        if (
+            earlier - fit.cost
+            < max(0.1 / fit.residual.numel(), 1e-5 * len(series.values) ** 0.5) * fit.cost
+        ):
             break
-    return replace(fit, modes=replace(fit.modes, noise=_noise(series, fit)))
+    return fit
 
 
-def _noise(series: Series, fit: Fit) -> float:
-    rows = series.rows
-    spare = rows.numel() - rows.shape[1] - degrees_of_freedom(series, fit.modes.poles)
-    floor = NOISE_FLOOR * float(rows.var(0).mean()) + 1e-200
-    return max(float(fit.residual.square().sum()) / max(spare, 1), floor)
+def reweighed(fit: Fit) -> Fit:
+    """The fit with its noise level measured anew. Costs compare only under one noise level."""
+    noise = max(float(fit.residual.square().sum()) / fit.spare, NOISE_FLOOR * fit.series.variance)
+    return solve_shapes(fit.series, replace(fit.modes, noise=noise))
 
 
-def _allowed(poles: Tensor, start: Modes, min_decay: float) -> Tensor:
-    """Within the limits of decay and the Nyquist frequency, and real only if it began so."""
-    frequency = poles.imag.clamp(1e-6 / start.span, math.pi) * (start.poles.imag > 0)
-    return torch.complex(poles.real.clamp(-MAX_DECAY, -min_decay), frequency)
+def free_unknowns(modes: Modes, matrix: Tensor) -> Tensor:
+    """The rows of a curvature matrix that matter, which a real mode's imaginary parts do not."""
+    oscillates = (modes.poles.imag > 0).repeat(len(matrix) // (2 * len(modes)))
+    moves = matrix.diagonal() > 0
+    return torch.cat([torch.ones_like(oscillates), oscillates]) & moves
+
+
+def _removal_costs(inverse: Tensor, shapes: Tensor) -> Tensor:
+    count = len(inverse) // 2
+    own = inverse.reshape(2, count, 2, count).diagonal(dim1=1, dim2=3).permute(2, 0, 1)
+    shapes = shapes.reshape(2, count, shapes.shape[1]).transpose(0, 1)
+    return (shapes * torch.linalg.solve(own, shapes)).sum((1, 2))

@@ -22,6 +22,18 @@ def plot_errors(errors: Mapping[str, Tensor]) -> Figure:
     return figure
 
 
+def plot_sweep(sizes: DataFrame) -> Figure:
+    """The size of each model's forecast (columns) at each spectral radius (rows)."""
+    figure = Figure(SIZE, layout="constrained")
+    axes = figure.subplots()
+    for name in sizes:
+        axes.semilogy([f"{radius:g}" for radius in sizes.index], sizes[name], "o-", label=name)
+    axes.set(title="Divergence", xlabel="spectral radius", ylabel="final size over first size")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure
+
+
 def plot_poles(modes: DataFrame) -> Figure:
     """The poles of a modal table, each with an area that shows its energy."""
     figure = Figure(SIZE, layout="constrained")

@@ -13,7 +13,8 @@ from pytorch_lightning.callbacks import TQDMProgressBar
 from torch import Tensor
 
 from modegraft.data.trajectories import Trajectories
-from modegraft.model import ModalModel
+from modegraft.modal.basis import NetworkBasis
+from modegraft.model import ENCODER_FRAMES, ModalModel
 from modegraft.taps import evaluating
 from modegraft.training.windows import Batch, Windows
 
@@ -22,7 +23,7 @@ BATCH_SIZE = 32
 LEARNING_RATE = 1e-2
 FLUENT_LEARNING_RATE = 3e-4
 FORCED_WINDOW = 5
-FREE_WINDOW = 64
+FREE_WINDOW = 128
 VALIDATION_WINDOW = 33
 VALIDATE_EVERY = 50
 
@@ -35,29 +36,44 @@ class Task(pl.LightningModule):
         self.model, self.held_out, self.steps = model, held_out, steps
         self.best_error = math.inf
         self.best_state: dict[str, Any] = {}
+        if model.bottleneck.encoder is not None:
+            self.contexts = [model.bottleneck.encoder.frames]
+        else:
+            # A host that encodes must learn to read any number of first frames.
+            self.contexts = [1, 2, 4, ENCODER_FRAMES] if model.loop is None else [1]
         self.validate()
 
-    def error(self, batch: Batch) -> Tensor:
-        """The mean square error of the rollout from each window's first frame, standardized."""
-        frames, ticks = (part.to(self.model.clock.device) for part in batch)
-        basis = self.model.basis
-        forecast = basis.expand(self.model.rollout(frames[:, :1], ticks)[:, 1:])
-        target = basis.standardize(frames[:, 1:])
-        seen = ~target.isnan() * basis.weights
-        return (
-            (forecast.reshape(target.shape) - target.nan_to_num()).square() * seen
-        ).sum() / seen.sum()
+    def error(self, batch: Batch, known: int = 1) -> Tensor:
+        """The standardized mean square error of rollouts from each window's first frames."""
+        model, basis = self.model, self.model.basis
+        frames, ticks = (part.to(basis.mean.device) for part in batch)
+        coefficients = model.rollout(frames[:, :known], ticks)
+        # A closed loop's first frame is the given one, noise and all.
+        first = int(model.loop is not None)
+        target, coefficients = basis.standardize(frames[:, first:]), coefficients[:, first:]
+        seen = ~target.isnan()
+        miss = (basis.expand(coefficients).reshape(target.shape) - target.nan_to_num()) * seen
+        error = (miss.square() * basis.weights).sum()
+        if isinstance(basis, NetworkBasis):
+            complete = seen.all(2)
+            error = (
+                error + (basis.project(target[complete]) - coefficients[complete]).square().sum()
+            )
+        return error / (seen * basis.weights).sum()
 
     def validate(self) -> None:
         with evaluating(self.model):
-            error = float(self.error(self.held_out))
+            error = math.prod(float(self.error(self.held_out, k)) for k in self.contexts)
+        error **= 1 / len(self.contexts)
         if error < self.best_error or not self.best_state:
             self.best_error = error
             state = self.model.state_dict()
             self.best_state = {name: value.clone() for name, value in state.items()}
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        return self.error(batch) + self.model.penalty()
+        loss = self.error(batch, self.contexts[index % len(self.contexts)]) + self.model.penalty()
+        # Long windows and few first frames give far larger errors, which must not drown the rest.
+        return (loss + 1e-14).log() if self.model.loop is None else loss
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, index: int) -> None:
         if (index + 1) % VALIDATE_EVERY == 0 or index + 1 == self.steps:
@@ -80,13 +96,17 @@ class Task(pl.LightningModule):
 def train(model: ModalModel, data: Trajectories, steps: int, seed: int) -> None:
     """Train for ``steps``, and leave the model with its best weights on a held-out tenth."""
     if model.loop is None:
-        lengths, validation = [FREE_WINDOW] * steps, FREE_WINDOW
+        # Short windows first: over long ones, a wrong frequency has no gradient towards the right.
+        growth = (FREE_WINDOW - ENCODER_FRAMES) / steps**2
+        lengths = [ENCODER_FRAMES + 2 + int(growth * step**2) for step in range(steps)]
+        validation = FREE_WINDOW
     else:
         # Single steps are cheap and get most of the way; rollouts then teach it to recover.
         lengths = [2 if step < 0.6 * steps else FORCED_WINDOW for step in range(steps)]
         validation = VALIDATION_WINDOW
-    task = Task(model, Windows(data, held_out=True).spread(64, validation), steps)
-    device = model.clock.device
+    least = 1 if model.bottleneck.encoder is None else model.bottleneck.encoder.frames
+    task = Task(model, Windows(data, True, least).spread(64, validation), steps)
+    device = model.basis.mean.device
     flags = {part: part.training for part in model.modules()}
     try:
         with _quiet(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -101,12 +121,12 @@ def train(model: ModalModel, data: Trajectories, steps: int, seed: int) -> None:
                 enable_checkpointing=False,
                 enable_model_summary=False,
             )
-            trainer.fit(
-                task.train(), Windows(data, held_out=False).draws(BATCH_SIZE, lengths, seed)
-            )
+            trainer.fit(task.train(), Windows(data, False, least).draws(BATCH_SIZE, lengths, seed))
     finally:
         model.to(device).load_state_dict(task.best_state)
         model.zero_grad()
+        if isinstance(model.basis, NetworkBasis):
+            model.remember(data)
         for part, flag in flags.items():
             part.training = flag
 

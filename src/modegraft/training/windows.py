@@ -15,16 +15,18 @@ Batch = tuple[Tensor, Tensor]
 
 
 class Windows:
-    """Runs of ``length`` frames, each within one trajectory.
+    """Runs of frames, each within one trajectory.
 
+    A tenth of the trajectories is held out or, if there are fewer than five, of each one's frames.
     A window that reaches the end of its trajectory is padded with unobserved frames.
     """
 
-    def __init__(self, data: Trajectories, held_out: bool) -> None:
+    def __init__(self, data: Trajectories, held_out: bool, least: int) -> None:
         self.frames = torch.cat(data.values)
         self.ticks = torch.cat([(t - t[0]) / data.step for t in data.times])
         lengths = torch.tensor([len(t) for t in data.times])
         self.ends = (lengths.cumsum(0) - 1).repeat_interleave(lengths)
+        self.longest = int(lengths.max())
         position = torch.arange(len(self.frames))
         if len(lengths) >= 5:
             every = min(round(1 / HELD_OUT), len(lengths))
@@ -34,14 +36,17 @@ class Windows:
             reserved = (position >= self.ends - tail) & (lengths.repeat_interleave(lengths) > 3)
             if not held_out:
                 self.ends = self.ends - tail * (lengths.repeat_interleave(lengths) > 3)
-        usable = position < self.ends
+        # A window must reach past the frames that are given.
+        usable = position + least <= self.ends
+        if not usable.any():
+            usable = position < self.ends
         self.starts = position[usable & (reserved == held_out)]
         if not len(self.starts):
             self.starts = position[usable]
 
     def batch(self, starts: Tensor, length: int) -> Batch:
         """Frames ``(batch, time, *frame)`` and their ticks from 0, ``(batch, time)``."""
-        length = min(length, int((self.ends[starts] - starts).max()) + 1)
+        length = min(length, self.longest)
         wanted = starts[:, None] + torch.arange(length)
         index = wanted.minimum(self.ends[starts, None])
         frames = self.frames[index]

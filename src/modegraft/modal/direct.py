@@ -1,0 +1,156 @@
+"""The direct fit: trajectories to a basis and its modes, with no gradient descent."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modegraft.data.grid import Grid
+from modegraft.data.trajectories import Trajectories
+from modegraft.errors import InputError, check_count
+from modegraft.modal.assessment import Assessment, assess
+from modegraft.modal.basis import Basis
+from modegraft.modal.drift import Drift
+from modegraft.modal.gaps import interpolated, refilled, supported
+from modegraft.modal.identification import EXACT, STABLE, identify
+from modegraft.modal.modes import Modes
+from modegraft.modal.reduction import channel_scale, principal_basis, sensor_scale
+from modegraft.modal.series import Series
+from modegraft.modal.state import state_modes
+from modegraft.modal.varpro import refine, reweighed, solve_shapes
+
+FREE_RANK = 64
+STATE_RANK = 256
+MAX_MODES = 128
+FILL_SEARCHES = 4
+FILL_ROUNDS = 25
+
+
+@dataclass(frozen=True)
+class DirectFit:
+    """``modes`` of ``series``, which is ``data`` in the coefficients of ``basis``."""
+
+    data: Trajectories
+    basis: Basis
+    series: Series
+    modes: Modes
+    assessment: Assessment
+    drift: Drift = field(default_factory=Drift)
+
+
+def mode_count(modes: int | str, data: Trajectories) -> int | None:
+    """The checked limit on the number of modes, or ``None`` for ``"auto"``."""
+    if isinstance(modes, str) and modes == "auto":
+        return None
+    count = check_count("modes (if not 'auto')", modes)
+    if count > data.frames:
+        raise InputError(
+            f"modes is {count}, but values has only {data.frames} frames. Ask for fewer, or 'auto'."
+        )
+    return min(count, MAX_MODES)
+
+
+def fit_state(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
+    """Modes for a closed loop, in which one frame is the whole state."""
+    rows, missing = interpolated(data, grid)
+    weights = _entry_weights(data, grid, missing)
+    scale = channel_scale(rows, weights, grid.layout(data.frame))
+    # With fewer pairs of frames than this per direction, the step would be fitted to noise.
+    most = min(STATE_RANK, max((data.frames - len(data.times)) // 2, 2))
+    basis = principal_basis(rows, data.frame, grid, weights, scale, most, tolerance=1e-4)
+    modes, assessment = state_modes(series_of(data, basis, rows), count)
+    basis.truncate(len(modes.mixing))
+    _mark_unknown(basis, missing)
+    return DirectFit(data, basis, series_of(data, basis, rows), modes, assessment)
+
+
+def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
+    """Modes of free or forced linear motion, whose state may be only partly observed."""
+    rows, missing = interpolated(data, grid)
+    weights = _entry_weights(data, grid, missing)
+    if grid.coords is None:
+        scale = sensor_scale(rows, _unbroken(data, missing[:, weights > 0]))
+    else:
+        scale = channel_scale(rows, weights, grid.layout(data.frame))
+    coverage = 1 - float(missing[:, weights > 0].float().mean()) if missing.any() else 1.0
+
+    def reduced(data: Trajectories) -> tuple[Basis, Series]:
+        most = max(FREE_RANK, 2 * (count or 0))
+        basis = principal_basis(rows, data.frame, grid, weights, scale, most, tolerance=1e-6)
+        return basis, replace(series_of(data, basis, rows), coverage=coverage)
+
+    even = data.evened()
+    basis, series = reduced(even or data)
+    fit = identify(series, count)
+    # Only the values can tell whether uneven stamps are rounding or the true times.
+    if even is not None:
+        stamped = replace(fit.series, ticks=data.clock()[0] * data.step / even.step)
+        if refine(stamped, fit.modes, STABLE, iterations=5).cost < fit.cost - 4 * fit.modes.noise:
+            basis, series = reduced(data)
+            fit = identify(series, count)
+        else:
+            data = even
+
+    for _ in range(FILL_SEARCHES if coverage < 1 else 0):
+        change = 0.0
+        for round_ in range(FILL_ROUNDS):
+            if round_ % 2 == 0:
+                kept = supported(rows / scale, missing, fit, change)
+                fit = solve_shapes(fit.series, fit.modes[kept])
+            rows, earlier = refilled(rows, missing, fit), rows
+            basis, series = reduced(data)
+            coloured = replace(series, memory=fit.series.memory)
+            fit = reweighed(refine(coloured, fit.modes, STABLE, iterations=3))
+            change = float(((rows - earlier) / scale).square().mean())
+            if round_ >= 2 and change < 1e-4 * fit.modes.noise / len(rows) ** 0.5:
+                break
+        states, fit = fit.modes.states, identify(series, count)
+        if fit.modes.states <= states:
+            break
+    _mark_unknown(basis, missing)
+    found = DirectFit(data, basis, fit.series, fit.modes, assess(fit))
+    if fit.modes.noise > EXACT * fit.series.variance:
+        found.drift.fit(fit.series, fit.series.rows - fit.modes.rows(fit.series))
+    return found
+
+
+def fit_features(values: Any, t: Any, modes: int | str, inputs: Any) -> DirectFit:
+    """The fit to ``(time, features)``, with its modes in the features' own terms."""
+    data = Trajectories.read(values, t, inputs)
+    if len(data.frame) != 1:
+        raise InputError(
+            f"A frame of values has shape {data.frame}. Pass (time, features), or a list of such."
+        )
+    found = fit_linear(data, Grid.plain(data.frame, [0]), mode_count(modes, data))
+    basis, table = found.basis, (found.basis.table * found.basis.scale[:, None]).double()
+    static = found.modes.static @ table.T
+    static[0] += basis.mean.nan_to_num()
+    noise = found.modes.noise * float(table.square().sum(0).mean())
+    mixing = basis.shapes(found.modes.mixing).T
+    return replace(found, modes=replace(found.modes, mixing=mixing, static=static, noise=noise))
+
+
+def series_of(data: Trajectories, basis: Basis, rows: Tensor) -> Series:
+    """Complete ``rows`` in the coefficients of ``basis``, with standardized inputs."""
+    coefficients = basis.project(basis.standardize(rows.reshape(-1, *data.frame)).nan_to_num())
+    mean, spread = data.input_units
+    return Series.from_rows(coefficients, *data.clock(), (torch.cat(data.inputs) - mean) / spread)
+
+
+def _unbroken(data: Trajectories, missing: Tensor) -> int:
+    even = (data.times[0].diff() / data.step - 1).abs() < 0.01
+    return int((even & ~missing[: len(even)].any(1)).cumprod(0).sum())
+
+
+def _mark_unknown(basis: Basis, missing: Tensor) -> None:
+    """Without coordinates, nothing can be said of a sensor that was never observed."""
+    if basis.grid.coords is None:
+        basis.mean[missing.all(0)] = torch.nan
+
+
+def _entry_weights(data: Trajectories, grid: Grid, missing: Tensor) -> Tensor:
+    weights = grid.entry_weights(data.frame) * ~missing.all(0)
+    if not weights.any():
+        raise InputError("Every point with an observed value has weight 0. Check weights.")
+    return weights

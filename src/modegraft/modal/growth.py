@@ -1,0 +1,44 @@
+"""Refuse data that grows, which no stable model can continue."""
+
+from torch import Tensor
+
+from modegraft.errors import InputError
+from modegraft.modal.assessment import chance_gain
+from modegraft.modal.modes import mode_energy
+from modegraft.modal.series import Series
+from modegraft.modal.varpro import Fit
+
+MIN_GROWTH = 1.4
+
+
+def refuse_growth(free: Fit, stable: Fit) -> None:
+    """Raise if the motion grows, and stable modes either miss that or fake it by cancelling.
+
+    Args:
+        free: The fit in which poles may grow.
+        stable: The same modes, kept stable.
+    """
+    series = free.series
+    if not len(free.modes):
+        return
+    progress = series.ticks / series.ticks.amax(1, keepdim=True)
+    if _motion(series, progress >= 2 / 3) <= MIN_GROWTH * _motion(series, progress <= 1 / 3):
+        return
+    missed = stable.cost - free.cost > 4 * free.modes.noise * chance_gain(free).max()
+    missed &= (free.modes.poles.real * series.span > 0.1).any()
+    poles = stable.modes.poles * series.span
+    strongest = poles[mode_energy(stable.histories, stable.modes.mixing).argmax()]
+    faked = ((poles - strongest).abs() < 2).sum() > 1 and strongest.real > -1
+    if missed or (faked and not len(stable.modes.gains) and len(series.values) == 1):
+        raise InputError(
+            "values grows over the record, which damped modes cannot continue. Fit the part "
+            "after the growth, remove the trend, pass the forcing as inputs=, or pass host= with "
+            "role='forcing' so that a nonlinear model supplies the growth."
+        )
+
+
+def _motion(series: Series, window: Tensor) -> Tensor:
+    """The variance of the frames in ``window`` about each sequence's mean there."""
+    inside = (window & series.valid)[..., None]
+    mean = (series.values * inside).sum(1, keepdim=True) / inside.sum(1, keepdim=True)
+    return ((series.values - mean) * inside).square().sum() / inside.sum()

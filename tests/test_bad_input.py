@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from torch import nn
+
+import modegraft as mg
+
+T = np.arange(50.0)
+X = np.linspace(0, 1, 6)
+VALUES = np.outer(np.cos(0.4 * T), 1 + X)
+
+
+def changed(array, index, value):
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+BAD_DATA = [
+    ({"t": T[:-1]}, "49 entries but values has 50"),
+    ({"values": np.stack([VALUES] * 3)}, r"list\(values\)"),
+    ({"values": [VALUES, VALUES[:, :3]]}, r"values\[1\] has frames of shape \(3,\)"),
+    ({"values": [VALUES, VALUES], "t": [T]}, "1 arrays but values has 2"),
+    ({"values": changed(VALUES, (3, 2), np.inf)}, r"infinite at index \(3, 2\)"),
+    ({"t": changed(T, 49, np.inf)}, "t is infinite"),
+    ({"t": changed(T, 7, 6)}, r"t\[7\]"),
+    ({"t": changed(T, 7, np.nan)}, r"t\[7\]"),
+    ({"t": T[::-1]}, "rising"),
+    ({"t": T.astype("datetime64[s]")}, "elapsed time"),
+    ({"values": [], "t": []}, "no frames"),
+    ({"values": VALUES[:0], "t": T[:0]}, "no frames"),
+    ({"values": VALUES[:, :0]}, "no frames"),
+    ({"values": VALUES * np.nan}, "0 observed frames"),
+    ({"values": VALUES[:3], "t": T[:3]}, "3 frames"),
+    ({"values": VALUES * 0 + 2}, "same in every frame"),
+    ({"values": VALUES * 1j}, "complex"),
+    ({"values": None}, "Pass numbers"),
+    ({"modes": 51}, "only 50 frames"),
+    ({"modes": 0}, "modes"),
+    ({"modes": "many"}, "modes"),
+    ({"coords": X[:5]}, "5 points"),
+    ({"coords": changed(X, 0, np.nan)}, "NaN"),
+    ({"weights": -X}, "negative"),
+    ({"coords": X, "weights": X[:5]}, "each point"),
+    ({"role": "decoder"}, "role"),
+    ({"seed": -1}, "seed"),
+]
+
+
+@pytest.mark.parametrize(("options", "cause"), BAD_DATA)
+def test_fit_and_wrap(options, cause):
+    options = {"values": VALUES, "t": T} | options
+    with pytest.raises(mg.InputError, match=cause):
+        mg.fit(**options)
+    with pytest.raises(mg.InputError, match=cause):
+        mg.wrap(nn.GRU(6, 4), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"inputs": T[:-1]}, "row for each time"),
+        ({"inputs": changed(T, 0, np.nan)}, "NaN"),
+        ({"inputs": T * 0 + 1}, "never changes"),
+        ({"inputs": T, "host": nn.GRU(6, 4)}, "without a host"),
+        ({"host": nn.GRU(5, 4)}, r"frames of shape \(6,\)"),
+        ({"host": nn.Linear(6, 6)}, "No adapter"),
+        ({"steps": -1}, "steps"),
+        ({"form": "reference", "modes": 2}, "coords="),
+        ({"form": "reference", "coords": X}, "modes="),
+    ],
+)
+def test_fit(options, cause):
+    with pytest.raises(mg.InputError, match=cause):
+        mg.fit(VALUES, T, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"start": VALUES[0]}, "leading axis"),
+        ({"start": VALUES[:2, :5]}, r"shape \(6,\)"),
+        ({"start": VALUES, "t": T[:3]}, "at most 3"),
+        ({"start": VALUES[:2] * np.nan}, "NaN throughout"),
+        ({"start": VALUES[:2] * np.inf}, "infinite"),
+        ({"start": []}, "no frames"),
+        ({"t": T - 9}, "before the fitted"),
+        ({"t": []}, "one time per frame"),
+        ({"inputs": T}, "0 channels"),
+        ({"coords": 1000 * X}, "same units"),
+        ({"coords": np.ones((4, 2))}, "2 columns"),
+    ],
+)
+def test_forecast(options, cause):
+    with pytest.raises(mg.InputError, match=cause):
+        mg.fit(VALUES, T, coords=X).forecast(**{"t": T} | options)
+
+
+def test_what_a_model_cannot_know():
+    with pytest.raises(mg.InputError, match="start="):
+        mg.fit([VALUES, -VALUES], T).forecast(T)
+    with pytest.raises(mg.InputError, match="coords="):
+        mg.fit(VALUES, T).shapes(X)

@@ -1,0 +1,72 @@
+"""Known inputs, against scipy's simulation of the same system."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import linalg, signal
+
+import modegraft as mg
+
+T = 0.02 * np.arange(900)
+RNG = np.random.default_rng(0)
+A = linalg.block_diag([[-0.3, 6], [-6, -0.3]], [[-0.8, 17], [-17, -0.8]], [[-1.5]])
+B, C, D = RNG.normal(size=(5, 2)), RNG.normal(size=(3, 5)), 0.1 * RNG.normal(size=(3, 2))
+
+
+def simulated(seed):
+    rng = np.random.default_rng(seed)
+    inputs = rng.normal([0.5, -2], size=(len(T), 2))
+    return inputs, signal.lsim((A, B, C, D), inputs, T, rng.normal(size=5), interp=False)[1]
+
+
+def error(forecast, truth):
+    return np.linalg.norm(np.asarray(forecast) - truth) / np.linalg.norm(truth - truth.mean(0))
+
+
+def true_bottleneck():
+    poles, vectors = np.linalg.eig(A)
+    upper = poles.imag >= 0
+    mixing, gains = C @ vectors * (1 + (poles.imag > 0)), np.linalg.solve(vectors, B).T
+    return mg.ModalBottleneck.from_parameters(
+        poles[upper], mixing[:, upper], gains=gains[:, upper], feedthrough=D, step=0.02
+    )
+
+
+def test_true_parameters_reproduce_lsim():
+    inputs, truth = (torch.tensor(x)[None] for x in simulated(1))
+    with torch.no_grad():
+        assert (true_bottleneck()(truth[:, :10], T, inputs) - truth).abs().max() < 1e-6
+
+
+def test_the_step_is_exact_on_uneven_times():
+    kept = np.flatnonzero(np.random.default_rng(0).random(len(T)) < 0.5)
+    held = simulated(1)[0][kept[np.searchsorted(kept, np.arange(len(T)), "right") - 1]]
+    truth = torch.tensor(signal.lsim((A, B, C, D), held, T, np.ones(5), interp=False)[1][kept])
+    with torch.no_grad():
+        forecast = true_bottleneck()(truth[None, :10], T[kept], torch.tensor(held[kept])[None])
+    assert (forecast - truth).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("level", "missing", "limit"), [(0, 0, 1e-6), (0.05, 0, 0.02), (0.05, 0.2, 0.02)]
+)
+def test_the_system_is_recovered(level, missing, limit):
+    rng, (inputs, values) = np.random.default_rng(0), simulated(1)
+    values = values + level * values.std(0) * rng.normal(size=values.shape)
+    values[rng.random(len(T)) < missing] = np.nan
+    model = mg.fit(values, T, inputs=inputs)
+    assert model.modes().decay_rate.to_numpy() == pytest.approx([1.5, 0.3, 0.8], rel=3 * limit)
+    inputs, truth = simulated(2)
+    assert error(model.forecast(T, truth[:20], inputs=inputs), truth) < limit
+
+
+def test_without_a_start_the_recorded_inputs_lead_up_to_the_given_ones():
+    inputs, truth = simulated(1)
+    model = mg.fit(truth[:600], T[:600], inputs=inputs[:600])
+    assert error(model.forecast(T[100:600:7]), truth[100:600:7]) < 1e-6
+    for first in 0, 300, 600:
+        assert error(model.forecast(T[first:], inputs=inputs[first:]), truth[first:]) < 1e-6
+    with pytest.raises(mg.InputError, match="recorded inputs end"):
+        model.forecast(T[700:], inputs=inputs[700:])
+    with pytest.raises(mg.InputError, match="2 channels of inputs"):
+        model.forecast(T, truth[:5])
