@@ -109,7 +109,8 @@ def _calibrate(link: HostLink, loop: ClosedLoop, model: ModalModel, found: Direc
         link.gain *= miss
         if link.gives_frames:
             own = torch.cat([link.predict(model.basis, x, model.step) for x in now.split(32)])
-            link.fluent.copy_((later - own).square().sum(1).mean().sqrt() < miss)
+            # The margin keeps an untrained host that happens to do nothing from passing.
+            link.fluent.copy_((later - own).square().sum(1).mean().sqrt() < 0.9 * miss)
 
 
 def _reference(data: Trajectories, grid: Grid, count: int | None) -> ModalModel:

@@ -49,12 +49,12 @@ def identify(series: Series, count: int | None = None) -> Fit:
     mirrored = torch.where((poles.imag == 0) & (poles.real > 0), -poles, poles)
     stable = refine(series, replace(fit.modes, poles=mirrored), STABLE)
     refuse_growth(fit, stable)
-    fit = _merged(_pruned(stable, STABLE))
+    fit = _merged(refine(series, _pruned(stable, STABLE).modes, STABLE))
     while count is not None and len(fit.modes) > count:
         # Halving the excess lets the poles that stay take over from those that go.
         kept = fit.sifted(1e-9 * _limits(fit), (count + len(fit.modes)) // 2)
-        fit = refine(series, fit.modes[kept], STABLE, iterations=10)
-    return reweighed(refine(series, reweighed(fit).modes, STABLE))
+        fit = _merged(refine(series, reweighed(fit).modes[kept], STABLE, iterations=15))
+    return reweighed(fit)
 
 
 def _searched(fit: Fit, min_decay: float, count: int | None) -> Fit:
@@ -182,7 +182,9 @@ def _merged(fit: Fit) -> Fit:
         centred = poles.clone()
         centred[list(pair)] = (poles[list(pair)] * energy).sum() / energy.sum()
         kept = torch.arange(len(modes)) != pair[int(energy.argmin())]
-        trial = refine(fit.series, replace(modes, poles=centred)[kept], STABLE, iterations=2)
+        # Left free, some weak mode would move over and split the resonance again.
+        joined = (torch.arange(len(modes)) == pair[1 - int(energy.argmin())])[kept]
+        trial = refine(fit.series, replace(modes, poles=centred)[kept], STABLE, 3, only=joined)
         together = (
             (fit.histories[:, list(pair)] @ modes.mixing[:, list(pair)].T).real.square().sum()
         )

@@ -59,7 +59,7 @@ def channel_scale(rows: Tensor, weights: Tensor, layout: tuple[int, int, int]) -
     weights = weights.reshape(layout) / weights.reshape(layout).sum(1, keepdim=True).clamp(1e-300)
     spread = (_spread(rows).reshape(layout).square() * weights).sum(1, keepdim=True).sqrt()
     level = rows[0].abs().reshape(layout).amax(1, keepdim=True)
-    return _unless_constant(spread, level, rows.dtype).expand(layout).flatten()
+    return _unless_constant(spread, spread, level, rows.dtype).expand(layout).flatten()
 
 
 def sensor_scale(rows: Tensor, unbroken: int) -> Tensor:
@@ -79,7 +79,7 @@ def sensor_scale(rows: Tensor, unbroken: int) -> Tensor:
     # Sensors of one kind have one noise level, and what differs is sampling error.
     usual = noise[noise > 0].median()
     noise = noise.where((noise > ratio * usual) | (noise < usual / ratio), usual)
-    scale = _unless_constant(noise.where(spread > 0, 0) * 1e3, 1e3 * rows[0].abs(), rows.dtype)
+    scale = _unless_constant(noise, spread, rows[0].abs(), rows.dtype)
     return scale * (spread / scale).square().mean().sqrt()
 
 
@@ -89,9 +89,9 @@ def _spread(rows: Tensor) -> Tensor:
     return ((rows - rows[0]) / size).std(0).double() * size
 
 
-def _unless_constant(spread: Tensor, level: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keep what varies by rounding error alone from being blown up."""
+def _unless_constant(scale: Tensor, spread: Tensor, level: Tensor, dtype: torch.dtype) -> Tensor:
+    """``scale``, except where it would blow up a ``spread`` that is rounding error."""
     varies = spread > 4 * torch.finfo(dtype).eps * level
     if not varies.any():
         varies = spread > 0
-    return spread.where(varies, torch.maximum(level.double(), spread.max()))
+    return scale.where(varies, torch.maximum(level.double(), spread.max()))

@@ -170,8 +170,13 @@ def solve_amplitudes(series: Series, modes: Modes) -> Modes:
     return replace(modes, amplitudes=torch.complex(real, imaginary * (modes.poles.imag > 0)))
 
 
-def refine(series: Series, modes: Modes, min_decay: float, iterations: int = 30) -> Fit:
-    """Minimise the misfit, keeping every decay rate at least ``min_decay``."""
+def refine(
+    series: Series, modes: Modes, min_decay: float, iterations: int = 30, only: Tensor | None = None
+) -> Fit:
+    """Minimise the misfit, keeping every decay rate at least ``min_decay``.
+
+    If a mask ``only`` is given, the other modes' poles stay put.
+    """
     oscillates = modes.poles.imag > 0
 
     def moved(modes: Modes, step: Tensor, blends: Tensor) -> Fit:
@@ -195,6 +200,8 @@ def refine(series: Series, modes: Modes, min_decay: float, iterations: int = 30)
         matrix, pull = fit.curvature()
         free = free_unknowns(fit.modes, matrix)
         free[: len(modes)] &= (fit.modes.poles.real < -min_decay) | (pull[: len(modes)] < 0)
+        if only is not None:
+            free &= only.repeat(len(free) // len(only))
         scale = torch.where(free, matrix.diagonal().rsqrt(), 0)
         matrix, identity = matrix * scale * scale[:, None], torch.eye(len(scale)).double()
         for _ in range(8):
