@@ -54,6 +54,36 @@ def test_contract_inside_a_users_module(sensitivity):
     check_adapter(model, lambda: model(x))
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("encode_first", [True, False])
+def test_the_encoder_in_front_of_a_node_is_found(batch_first, encode_first):
+    model, frames = Pipeline(solver="rk4"), spirals(16, T_SPAN) @ torch.randn(2, 5)
+    window = frames if batch_first else frames.transpose(0, 1)
+
+    def forward():
+        if encode_first:
+            return model.node(model.encoder(window).select(int(batch_first), 0), T_SPAN)[1]
+        return model(frames[:, 0]) + model.encoder(window).mean()
+
+    check_adapter(model, forward)
+    graft = mg.attach(model)
+    for _ in range(2):
+        forward()
+        graft.penalty()
+    assert graft.metrics()["data_modes"] == 2
+    assert graft.metrics()["pairs"] == 2 * 16 * 10
+    assert graft.regularizer.data.moduli[0] == pytest.approx(math.exp(-0.02), rel=1e-4)
+
+
+@pytest.mark.parametrize("sensitivity", ["autograd", "adjoint", "interpolated_adjoint"])
+def test_expansion_is_the_flows_whatever_the_sensitivity(sensitivity):
+    node = spiral_node(solver="dopri5", sensitivity=sensitivity)
+    graft = mg.attach(node)
+    node(torch.randn(32, 2), T_SPAN)
+    graft.penalty()
+    assert graft.metrics()["expansion"] == pytest.approx(math.exp(-0.02), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     "t_span", [T_SPAN, T_SPAN.flip(0), torch.tensor([0, 0.1, 0.2, 0.25, 0.35])]
 )

@@ -1,6 +1,7 @@
 """The two built-in methods."""
 
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
 
 from modegraft import (
@@ -16,11 +17,10 @@ from modegraft.hookspecs import Factory
 from modegraft.wrapping import start_from_data
 
 
-def observability(
-    adapter: Adapter, *, modes: int | None = None, total_steps: int = 1000, weight: float = 1.0
-) -> Graft:
-    regularizer = ObservabilityRegularizer(modes=modes, total_steps=total_steps, weight=weight)
-    return Graft("observability", adapter, regularizer)
+# attach reads a method's options from its factory's signature, which here is the class's.
+@wraps(ObservabilityRegularizer.__init__, assigned=())
+def observability(adapter: Adapter, **options: Any) -> Graft:
+    return Graft("observability", adapter, ObservabilityRegularizer(**options))
 
 
 def modal(

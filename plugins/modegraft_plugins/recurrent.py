@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from modegraft import Adapter, AdapterOptions, InputError, Latents, Tap, hookimpl
 from modegraft.adapter import Rollout
+from modegraft.latents import frames_behind
 
 
 class RecurrentAdapter(Adapter):
@@ -24,10 +25,12 @@ class RecurrentAdapter(Adapter):
             if isinstance(output[0], PackedSequence):
                 states, lengths = pad_packed_sequence(output[0], batch_first=True)
                 for length in lengths.unique():
-                    tap.emit(Latents(states[lengths == length, :length, :width]))
+                    tap.emit(Latents(states[lengths == length, :length, :width], recurrent=True))
             else:
                 # The next layer may work in place.
-                tap.emit(Latents(self._batch_first(output[0])[..., :width].clone()))
+                states = self._batch_first(output[0])[..., :width].clone()
+                given = self._batch_first(args[0] if args else kwargs["input"])
+                tap.emit(Latents(states, recurrent=True, inputs=frames_behind(states, given)))
 
         tap.after(self.host, read)
 

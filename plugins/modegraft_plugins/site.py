@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modegraft import Adapter, AdapterOptions, InputError, Latents, Lineage, Tap, hookimpl
+from modegraft.latents import frames_behind
 
 
 class SiteAdapter(Adapter):
@@ -15,7 +16,7 @@ class SiteAdapter(Adapter):
     """
 
     def watch(self, tap: Tap) -> None:
-        lineage = Lineage()
+        lineage, recurrent = Lineage(), isinstance(self.host, nn.RNNCellBase)
 
         def read(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             states = output[0] if isinstance(output, tuple | list) else output
@@ -26,12 +27,12 @@ class SiteAdapter(Adapter):
                     "Name one that returns a tensor (batch, time, *latent)."
                 )
             # The next layer may work in place.
-            kept = states.clone()
+            kept, given = states.clone(), [*args, *kwargs.values()]
             if states.ndim > 2:
-                tap.emit(Latents(kept))
+                tap.emit(Latents(kept, inputs=frames_behind(kept, next(iter(given), None))))
             else:
-                before = lineage.record([*args, *kwargs.values()], states, kept)
-                tap.emit(Latents(kept[:, None], before=before))
+                before = lineage.record(given, states, kept)
+                tap.emit(Latents(kept[:, None], before=before, recurrent=recurrent))
 
         tap.after(self.host, read)
 

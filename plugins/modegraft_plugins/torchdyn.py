@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from modegraft import Adapter, AdapterOptions, InputError, Latents, Tap, hookimpl
 from modegraft.adapter import Rollout, comes_from
+from modegraft.encoders import EncoderWatch
 
 ADAPTIVE_SUBSTEPS = 2
 
@@ -20,6 +21,8 @@ class NeuralODEAdapter(Adapter):
     host: Any
 
     def watch(self, tap: Tap) -> None:
+        encoders = EncoderWatch(tap)
+
         def solved(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             x, t_span = _start_and_span(*args, **kwargs)
             backwards = bool(t_span[1] < t_span[0])
@@ -29,10 +32,12 @@ class NeuralODEAdapter(Adapter):
                 output = self._solve_with_autograd(x, t_span)
             t_eval, states = output
             self._emit(tap, x, states, -t_eval if backwards else t_eval)
+            encoders.started(x)
 
         def traced(args: tuple[Any, ...], kwargs: dict[str, Any], states: Tensor) -> None:
             x, t_span = _start_and_span(*args, **kwargs)
             self._emit(tap, x, states, t_span)
+            encoders.started(x)
 
         # A call reaches odeint, where the times are known whatever return_t_eval says.
         tap.after_method(self.host, "odeint", solved)
@@ -78,7 +83,7 @@ class NeuralODEAdapter(Adapter):
         # torchdyn may drop a requested time, and leave it unclear which.
         if len(states) != len(times):
             times, states = times[:1], states.flatten(0, 1)[None]
-        step = float(times.diff().abs().median()) if len(times) > 1 else None
+        step = float(times.detach().diff().abs().median()) if len(times) > 1 else None
         skip = self._accumulators()
         # torchdyn also solves for a lone state, without a batch axis.
         states = states[None] if states.ndim == 2 else states.transpose(0, 1)
@@ -87,6 +92,7 @@ class NeuralODEAdapter(Adapter):
             times.detach(),
             transition=partial(self.predict, step=step) if step and not skip else None,
             physical=not x.requires_grad,
+            solved=True,
         )
         tap.emit(latents)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from modegraft.adapter import Adapter
 from modegraft.errors import InputError, ModegraftWarning
 from modegraft.latents import Latents
+from modegraft.observability.regularizer import ObservabilityRegularizer
 from modegraft.taps import Tap, evaluating
 
 if TYPE_CHECKING:
@@ -91,8 +94,17 @@ class Graft:
         """The Koopman modes of recent latent states, by rising frequency."""
         return self.regularizer.modes()
 
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write an HTML page of the metrics over training, the spectrum, and what they mean."""
+        if not isinstance(self.regularizer, ObservabilityRegularizer):
+            raise InputError(f"{self.name!r} has no report. Read its metrics() and modes().")
+        from modegraft.reports.graft import write_graft_report
+
+        write_graft_report(Path(path), self.regularizer)
+        return Path(path)
+
     def remove(self) -> None:
-        """Take every hook off the host. ``metrics`` and ``modes`` stay readable."""
+        """Take every hook off the host. ``metrics``, ``modes`` and ``report`` stay readable."""
         self._tap.close()
         self._passes.clear()
         self._removed = True

@@ -25,6 +25,9 @@ class Latents:
         field: Whether ``latent`` is ``(channels, *space)``. Points are then samples of the
             channels, so that nothing depends on the resolution.
         physical: Whether the trajectories start from data, which fixes their units.
+        solved: Whether each trajectory follows from its first state alone, as an ODE's does.
+        recurrent: Whether the states are the memory of a recurrent layer.
+        inputs: ``(batch, time, *frame)``, the data that each state was computed from.
     """
 
     states: Tensor
@@ -33,6 +36,9 @@ class Latents:
     transition: Transition | None = None
     field: bool = False
     physical: bool = False
+    solved: bool = False
+    recurrent: bool = False
+    inputs: Tensor | None = None
 
     def vectors(self, states: Tensor) -> Tensor:
         """Lay out ``(batch, time, *latent)`` as real vectors ``(samples, time, dim)``."""
@@ -43,4 +49,14 @@ class Latents:
                     index = torch.arange(per_axis, device=states.device) * size // per_axis
                     states = states.index_select(axis, index)
             states = rearrange(states, "b t c ... -> (b ...) t c")
-        return (torch.view_as_real(states) if states.is_complex() else states).flatten(2)
+        states = torch.view_as_real(states) if states.is_complex() else states
+        return states.flatten(2)
+
+
+def frames_behind(states: Tensor, given: object) -> Tensor | None:
+    """``given``, if it is data with one frame for each of ``states`` ``(batch, time, *latent)``."""
+    if not isinstance(given, Tensor) or given.requires_grad or not given.is_floating_point():
+        return None
+    return (
+        given if given.ndim > 2 and given.shape[:2] == states.shape[:2] and given.numel() else None
+    )

@@ -1,6 +1,6 @@
 """The spectrum of the best affine step between pairs of states (EDMD)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from modegraft.errors import InputError
 
 RANK_TOLERANCE = 1e-5
+GAP_BROADENING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Spectrum:
         shapes: Complex, ``(features, modes)``, such that ``x = mean + Re(shapes @ f(x))``.
         mean: ``(features,)``.
         drift: Complex, ``(modes,)``, the constant in ``f(y) = eigenvalue f(x) + drift``.
-        residuals: ``(modes,)``, the root mean square of what that equation misses.
+        residuals: ``(modes,)``, the root mean square of what that equation misses. This is
+            the residual of ResDMD: near 0 for a true mode, and near 1 for one made of noise.
         errors: ``(modes,)``, the standard error of each eigenvalue.
     """
 
@@ -38,8 +40,18 @@ class Spectrum:
         """Logarithms of the eigenvalues, per step."""
         return torch.complex(self.eigenvalues.abs().clamp(min=1e-8).log(), self.eigenvalues.angle())
 
+    def channels(self, count: int | None = None) -> tuple[Tensor, Tensor]:
+        """The first ``count`` modes as real functions: one for a real mode, two for a pair.
 
-def edmd(x: Tensor, y: Tensor, *, stable: bool = False) -> Spectrum:
+        Returns:
+            Their coefficients ``(features, channels)``, and the mode ``(channels,)`` of each.
+        """
+        paired = self.eigenvalues[:count].imag > 0
+        used = torch.stack([torch.ones_like(paired), paired], dim=1)
+        return torch.view_as_real(self.functions[:, :count])[:, used], used.nonzero()[:, 0]
+
+
+def edmd(x: Tensor, y: Tensor, *, stable: bool = False, differentiable: bool = False) -> Spectrum:
     """Extended dynamic mode decomposition: the eigenpairs of G⁺H, in float64.
 
     G is the covariance of the features and H their covariance with the features one step later.
@@ -49,8 +61,13 @@ def edmd(x: Tensor, y: Tensor, *, stable: bool = False) -> Spectrum:
         x: Features of states, ``(pairs, features)``.
         y: Features of the states one step later, the same shape.
         stable: Whether to reflect eigenvalues outside the unit circle into it.
+        differentiable: Whether ``eigenvalues``, ``functions`` and ``mean`` pass gradients to ``x``
+            and ``y``. They stay finite where eigenvalues coincide.
     """
-    x, y = torch.as_tensor(x).detach().double(), torch.as_tensor(y).detach().double()
+    if stable and differentiable:
+        raise InputError("Reflected eigenvalues have no gradient. Pass stable or differentiable.")
+    live = torch.as_tensor(x).double(), torch.as_tensor(y).double()
+    x, y = live[0].detach(), live[1].detach()
     if x.ndim != 2 or x.shape != y.shape or len(x) < 2 or not x.numel():
         raise InputError(
             f"x has shape {tuple(x.shape)} and y has {tuple(y.shape)}. "
@@ -70,6 +87,7 @@ def edmd(x: Tensor, y: Tensor, *, stable: bool = False) -> Spectrum:
     step = now.T @ later / count
     eigenvalues, vectors = torch.linalg.eig(_reflected(step) if stable else step)
     duals = torch.linalg.pinv(vectors)
+    every = eigenvalues, vectors, duals
 
     order = eigenvalues.abs().argsort(descending=True, stable=True)
     order = order[eigenvalues[order].imag >= 0]
@@ -79,7 +97,7 @@ def edmd(x: Tensor, y: Tensor, *, stable: bool = False) -> Spectrum:
     residuals = power.clamp(min=0).sqrt()
     sampling = residuals * duals.norm(dim=1) / max(count - len(vectors) - 1, 1e-12) ** 0.5
     functions = whiten.to(torch.cdouble) @ vectors
-    return Spectrum(
+    spectrum = Spectrum(
         eigenvalues=eigenvalues,
         functions=functions,
         shapes=(x.T @ now / count).to(torch.cdouble) @ duals.T * (1 + (eigenvalues.imag > 0)),
@@ -89,6 +107,29 @@ def edmd(x: Tensor, y: Tensor, *, stable: bool = False) -> Spectrum:
         # Noise on x shrinks an eigenvalue by about half its squared residual.
         errors=torch.hypot(sampling, residuals.square() / 2),
     )
+    if not differentiable:
+        return spectrum
+    eigenvalues, vectors = _perturbed(live[0] @ whiten, live[1] @ whiten, *every)
+    return replace(
+        spectrum,
+        eigenvalues=eigenvalues[order],
+        functions=whiten.to(torch.cdouble) @ vectors[:, order],
+        mean=live[0].mean(0),
+    )
+
+
+def _perturbed(
+    now: Tensor, later: Tensor, eigenvalues: Tensor, vectors: Tensor, duals: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same eigenpairs, with the gradient that first-order perturbation theory gives them."""
+    now = now - now.mean(0)
+    gram = now.T @ now / len(now)
+    step = torch.linalg.solve(gram, now.T @ later / len(now))
+    change = duals @ (step - step.detach()).to(torch.cdouble) @ vectors
+    gaps = eigenvalues - eigenvalues[:, None]
+    vectors = vectors + vectors @ (change * gaps.conj() / (gaps.abs() ** 2 + GAP_BROADENING**2))
+    power = (vectors.conj() * (gram.to(torch.cdouble) @ vectors)).sum(0).real
+    return eigenvalues + change.diagonal(), vectors / power.sqrt()
 
 
 def _reflected(step: Tensor) -> Tensor:

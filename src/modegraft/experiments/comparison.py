@@ -48,3 +48,10 @@ def error_by_step(forecast: Tensor, truth: Tensor) -> Tensor:
     """The relative L2 error over all trajectories ``(batch, time, *frame)``, at each time."""
     miss, size = (x.transpose(0, 1).flatten(1).norm(dim=1) for x in (forecast - truth, truth))
     return miss / size
+
+
+def mlp(inputs: int, outputs: int) -> nn.Sequential:
+    """Two hidden layers of 32 tanh units."""
+    return nn.Sequential(
+        nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
+    )

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from torchdyn.core import NeuralODE
 
 from modegraft.api import attach, fit
-from modegraft.experiments.comparison import by_steps, by_time, error_by_step, random_windows, train
+from modegraft.experiments.comparison import (
+    by_steps,
+    by_time,
+    error_by_step,
+    mlp,
+    random_windows,
+    train,
+)
 from modegraft.experiments.systems import advection_diffusion, two_tone, with_noise
 from modegraft.reports.figures import plot_errors, plot_poles, plot_shapes
 from modegraft.reports.page import Section, write_report
@@ -51,7 +58,7 @@ class LatentODE(nn.Module):
 
     def __init__(self, sensors: int, size: int) -> None:
         super().__init__()
-        self.encoder, self.decoder = _mlp(sensors, size), _mlp(size, sensors)
+        self.encoder, self.decoder = mlp(sensors, size), mlp(size, sensors)
         self.node = NeuralODE(Field(size), solver="rk4", return_t_eval=False)
 
     def forward(self, frame: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -154,9 +161,3 @@ def _operator_loss(fno: nn.Module, residual: bool, values: Tensor, progress: flo
     """Single steps and then rollouts of four, as ``fit`` trains."""
     window = random_windows(values, 32, 2 if progress < 0.35 else 5)
     return (_rollout(fno, residual, window[:, 0], window.shape[1]) - window).square().mean()
-
-
-def _mlp(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
-    )

@@ -1,10 +1,10 @@
-"""The default form of the observability regularizer."""
+"""The observability regularizer: its options, its schedule and its state."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,229 +12,267 @@ from torch import Tensor
 
 from modegraft.errors import InputError, check_count
 from modegraft.latents import Latents
-from modegraft.observability.penalties import collapse, mode_variances, separation, whitening
-from modegraft.observability.replay import ReplayBuffer
-from modegraft.spectrum import edmd
-from modegraft.table import modal_table
+from modegraft.observability import monitor as metrics
+from modegraft.observability.data_modes import DataModes
+from modegraft.observability.default import variance_terms
+from modegraft.observability.dictionaries import Dictionary, check_dictionary
+from modegraft.observability.geometry import special_points
+from modegraft.observability.koopman import Modes, mode_table
+from modegraft.observability.pairing import paired
+from modegraft.observability.penalties import separation
+from modegraft.observability.reduction import finite, rows, trajectories
+from modegraft.observability.replay import ReplayBuffer, at_one_lag
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-SEPARATION_WEIGHT = 1e-2
-COLLAPSE_WEIGHT = 1e-3
-MAX_MODES = 32
-MAX_WIDTH = 128
-PAIRS_PER_STEP = 256
-CAPACITY = 4096
-REFRESH_EVERY = 20
+REFERENCE_WEIGHT = 1e-2
+REFERENCE_MODES = 4
+REFRESH_EVERY = 10
+SURVEY_EVERY = 200
+EARLY_SURVEYS = 10, 25, 50, 100
+STEP_EVERY = 50
+MAX_HISTORY = 512
 
 
 class ObservabilityRegularizer:
-    """Keeps the leading Koopman modes of a latent state distinguishable.
-
-    The loss is ``separation``, with a weight that falls to 0 a third of the way through training,
-    plus ``collapse``, which stays. Both act on an orthonormal basis of the modes' subspace.
+    """Keeps a latent state rich enough to tell its Koopman modes apart.
 
     Args:
-        modes: How many modes to keep apart, a conjugate pair counting as one. By default, every
-            direction that the batch resolves, up to 32.
+        modes: How many modes to keep apart, a conjugate pair counting as one. The default form
+            chooses for itself, and the reference form takes 4.
         total_steps: The length of training, in calls.
         weight: Multiplies the whole penalty.
+        form: ``"default"`` asks the latent to observe the modes of its input, spreads it early in
+            training and then holds a floor. ``"reference"`` is -log(σ_min(A)² + δ) + α‖AᵀA - I‖²
+            for the latent's own modes A at a few states, and the geometric terms.
+        monitor: Whether to measure only. The penalty is then 0.
+        dictionary: The features in which the latent's modes are sought: ``"linear"`` (default
+            form), ``"polynomial"`` (reference form), ``"fourier"``, ``"rbf"``, or a torch function
+            from float64 states ``(rows, dim)`` to ``(rows, features)``.
+        geometry: The relative weight of the zero-level and critical-point terms: 0 in the default
+            form, 1 in the reference form.
+        data_modes: Whether the default form uses the modes of the input, where it can see them.
+        samples: How many states the reference form samples. By default, one for each channel.
+        differentiable: Whether the reference form lets gradients through EDMD.
     """
 
     def __init__(
-        self, *, modes: int | None = None, total_steps: int = 1000, weight: float = 1.0
+        self,
+        *,
+        modes: int | None = None,
+        total_steps: int = 1000,
+        weight: float = 1.0,
+        form: str = "default",
+        monitor: bool = False,
+        dictionary: Dictionary | None = None,
+        geometry: float | None = None,
+        data_modes: bool = True,
+        samples: int | None = None,
+        differentiable: bool = False,
     ) -> None:
-        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-            raise InputError(f"weight is {weight!r}. Pass a finite number of at least 0.")
-        self.count = None if modes is None else check_count("modes", modes)
+        if form not in ("default", "reference"):
+            raise InputError(f"form is {form!r}. Pass 'default' or 'reference'.")
+        self.reference = form == "reference"
+        if not self.reference and (samples is not None or differentiable):
+            raise InputError(
+                "samples and differentiable belong to the reference form. "
+                "Pass form='reference' too, or leave them out."
+            )
+        usual = (REFERENCE_MODES, "polynomial") if self.reference else (None, "linear")
+        self.count = usual[0] if modes is None else check_count("modes", modes)
+        self.dictionary = check_dictionary(usual[1] if dictionary is None else dictionary)
         self.total_steps = check_count("total_steps", total_steps)
-        self.weight = float(weight)
+        self.weight = _check_weight("weight", weight) * (not _check_flag("monitor", monitor))
+        self.geometry = _check_weight("geometry", self.reference if geometry is None else geometry)
+        self.samples = None if samples is None else check_count("samples", samples)
+        self.differentiable = _check_flag("differentiable", differentiable)
+        self.uses_data = _check_flag("data_modes", data_modes)
         self.steps = 0
-        self.buffer = ReplayBuffer(CAPACITY)
+        self.buffer, self.data = ReplayBuffer(), DataModes(self.count)
+        self.records: list[dict[str, float]] = []
         self._generator = torch.Generator().manual_seed(0)
         self._width: int | None = None
-        self._sketch: Tensor | None = None
-        self._basis: Tensor | None = None
-        self._cuts: list[int] = []
-        self._latest: tuple[Tensor, Tensor] | None = None
+        self._modes: Modes | None = None
+        self._survey: dict[str, float] = {}
+        self._latest: tuple[Tensor, list[Latents]] | None = None
 
-    def __call__(self, states: Tensor, t: Tensor | None = None) -> Tensor:
-        """Take a step, and return the 0-d penalty for ``(batch, time, *latent)`` at times ``t``."""
+    def __call__(
+        self, states: Tensor, t: Tensor | None = None, inputs: Tensor | None = None
+    ) -> Tensor:
+        """Take a step, and return the 0-d penalty.
+
+        Args:
+            states: ``(batch, time, *latent)``.
+            t: ``(time,)``.
+            inputs: ``(batch, time, *frame)``, the data that each state was computed from.
+        """
         if states.ndim < 3 or not states.numel() or (t is not None and len(t) != states.shape[1]):
             raise InputError(
                 f"states has shape {tuple(states.shape)}. "
                 "Pass (batch, time, *latent), with one entry of t for each time."
             )
-        passes = [Latents(states, None if t is None else torch.as_tensor(t))]
+        if inputs is not None and (inputs.ndim < 3 or inputs.shape[:2] != states.shape[:2]):
+            raise InputError(
+                f"inputs has shape {tuple(inputs.shape)} and states has {tuple(states.shape)}. "
+                "Pass (batch, time, *frame), with one frame for each state."
+            )
+        times = None if t is None else torch.as_tensor(t)
+        passes = [Latents(states, times, inputs=None if inputs is None else inputs.detach())]
         self.update(passes)
         return self.loss(passes)
 
     @torch.no_grad()
     def update(self, passes: Sequence[Latents]) -> None:
-        """Feed the replay buffer, refresh the modes when that is due, and count the step."""
-        refresh = self.steps % REFRESH_EVERY == 0
-        pairs = [pair for latents in passes for pair in self._pairs(latents)]
-        if refresh and not pairs:
-            pairs = list(self._stepped(passes[-1]))
-        if pairs:
-            now, later, lags = (torch.cat(part) for part in zip(*pairs, strict=True))
-            chosen = torch.randperm(len(lags), generator=self._generator)[:PAIRS_PER_STEP]
-            self.buffer.add(now[chosen], later[chosen], lags[chosen])
-        if refresh or self._basis is None:
-            states = self._states(passes)
-            if self._directions(states) == states.shape[1]:
-                self._basis = None
-            elif len(states):
-                self._refresh(states)
+        """Feed the replay buffer, refresh the modes and metrics when due, and count the step."""
+        step = self.steps
+        self._check_width(passes)
+        refresh = step % REFRESH_EVERY == 0 and bool(self.weight and (self.count or self.geometry))
+        due = refresh or step % STEP_EVERY == 0 or self._surveys(step)
+        if (table := paired(passes, self._generator, step=due)) is not None:
+            self.buffer.add(table)
+        if self.uses_data:
+            self.data.update(passes, step, self._generator)
+        if refresh or self._surveys(step):
+            pairs = self.buffer.pairs()
+            found = Modes.fit(self.dictionary, pairs)
+            self._modes = found if refresh else self._modes
+            if self._surveys(step):
+                with torch.random.fork_rng(devices=[]):
+                    expansion = metrics.expansion_metrics(passes)
+                # The keys of the first step stay, whatever later passes look like.
+                fresh = metrics.mode_metrics(found, pairs, self.count) | expansion
+                self._survey = {k: fresh.get(k, v) for k, v in (self._survey or fresh).items()}
         self.steps += 1
 
     def loss(self, passes: Sequence[Latents]) -> Tensor:
         """The 0-d penalty under the present modes and weight."""
-        states = self._states(passes)
-        dtype = torch.promote_types(passes[0].states.real.dtype, torch.float32)
-        if not len(states):
-            return states.sum().to(dtype)
-        basis = torch.eye(states.shape[1]) if self._basis is None else self._basis
-        basis = basis[:, : None if self._basis is None else self._directions(states)].to(states)
-        values = states @ basis
-        if all(one.physical for one in passes):
-            # Data fixes these states' units and keeps them from collapsing, so the target is
-            # the data's own covariance, and the weight follows a loss in small units down.
-            starts = self._states([replace(one, states=one.states[:, :1]) for one in passes])
-            whiten, size = whitening(starts.detach() @ basis)
-            weight = self._decaying_weight * size.clamp(max=1)
-            total = weight * separation(mode_variances(values @ whiten))
-        else:
-            variances = mode_variances(values)
-            total = self._decaying_weight * separation(variances)
-            total = total + self.weight * COLLAPSE_WEIGHT * collapse(variances)
-        self._latest = total.detach(), values.detach()
-        return total.to(dtype)
+        found = [term for term in self._terms(passes) if term is not None] if self.weight else []
+        # An empty sum is a 0 that backward() accepts, even where the states are not finite.
+        first = passes[0].states
+        total = self.weight * sum(found[1:], found[0]) if found else first[:0].sum().real
+        total = total.to(torch.promote_types(first.real.dtype, torch.float32))
+        kept = [Latents(one.states.detach(), field=one.field, inputs=one.inputs) for one in passes]
+        self._latest = total.detach(), kept
+        if self._surveys(self.steps - 1) and self.steps > self._recorded:
+            self.records.append({"step": float(self.steps)} | self.metrics())
+            if len(self.records) > MAX_HISTORY:
+                del self.records[1:-1:2]
+        return total
 
     def metrics(self) -> dict[str, float]:
-        """Figures of the latest penalty. Empty before the first."""
+        """Figures of the latest step and the latest survey of the modes. Empty at first."""
         if self._latest is None:
             return {}
-        total, values = self._latest
-        variances = mode_variances(values).clamp(min=0)
-        mean = variances.mean().clamp(min=1e-300)
-        figures: dict[str, Tensor | float] = {
-            "penalty": total,
-            "weight": self._decaying_weight,
-            "sigma_min": variances[0].sqrt(),
-            "sigma_min_scale_free": (variances[0] / mean).sqrt(),
-            "effective_rank": torch.special.entr(variances / mean / len(variances)).sum().exp(),
-            "latent_scale": variances.mean().sqrt(),
-            "directions": len(variances),
-            "pairs": len(self.buffer),
+        total, passes = self._latest
+        unexplained = self.data.unexplained(passes)
+        return {
+            "penalty": float(total),
+            "weight": self.weight * (1.0 if self.reference else self._early),
+            **metrics.variance_metrics(rows([trajectories(one) for one in passes])),
+            "pairs": float(len(self.buffer)),
+            "data_modes": 0.0 if unexplained is None else float(len(unexplained)),
+            "observed": 0.0 if unexplained is None else self.data.observed(unexplained),
+            **self._survey,
         }
-        return {name: float(value) for name, value in figures.items()}
+
+    def history(self) -> list[dict[str, float]]:
+        """``metrics`` with their ``step``, at each survey and at the latest step."""
+        latest = self.metrics() if self.steps > self._recorded else {}
+        return self.records + ([{"step": float(self.steps)} | latest] if latest else [])
 
     def modes(self) -> DataFrame:
         """The Koopman modes of the replay buffer, by rising frequency."""
-        if len(self.buffer) < 2:
+        pairs = self.buffer.pairs()
+        if pairs is None:
             raise InputError(
                 "No pairs of successive latent states have been seen. Call penalty() after a "
                 "forward pass that spans two times or more, or attach with transition=."
             )
-        now, later, lag = self.buffer.pairs()
-        spectrum = edmd(now, later)
-        kept = slice(self.count)
-        energy = spectrum.shapes.abs().square().sum(0) / (1 + (spectrum.eigenvalues.imag > 0))
-        return modal_table(spectrum.poles[kept] / lag, energy[kept])
+        with torch.no_grad():
+            return mode_table(Modes.fit(self.dictionary, pairs), pairs, self.count)
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything needed to resume, as tensors and plain numbers."""
+        """Everything needed to resume, as tensors and plain values."""
         return {
             "steps": self.steps,
             "pairs": list(self.buffer.chunks),
             "generator": self._generator.get_state(),
-            "basis": self._basis,
-            "cuts": self._cuts,
+            "modes": self._modes and self._modes.state(),
+            "data": self.data.state_dict(),
+            "survey": dict(self._survey),
+            "records": list(self.records),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from ``state_dict``."""
-        self.steps, self._basis, self._cuts = state["steps"], state["basis"], state["cuts"]
-        self.buffer.chunks = list(state["pairs"])
+        self.steps, self.buffer.chunks = state["steps"], list(state["pairs"])
         self._generator.set_state(state["generator"].cpu())
+        self._modes = Modes.restore(self.dictionary, state["modes"])
+        self.data.load_state_dict(state["data"])
+        self._survey, self.records = dict(state["survey"]), list(state["records"])
 
     @property
-    def _decaying_weight(self) -> float:
-        progress = max(self.steps - 1, 0) / self.total_steps
-        return self.weight * SEPARATION_WEIGHT * max(1 - 3 * progress, 0)
+    def _early(self) -> float:
+        return max(1 - 3 * max(self.steps - 1, 0) / self.total_steps, 0.0)
 
-    def _vectors(self, latents: Latents, states: Tensor) -> Tensor:
-        """``(samples, time, dim)`` in float64, on a fixed random subspace if very wide."""
-        vectors = latents.vectors(states).double()
-        width = vectors.shape[-1]
-        if self._width not in (None, width):
-            raise InputError(
-                f"The latent state had {self._width} dimensions and now has {width}. "
-                "Attach at a site whose output is (batch, time, *latent) with a fixed latent size."
-            )
-        self._width = width
-        if width <= MAX_WIDTH:
-            return vectors
-        if self._sketch is None:
-            draw = torch.randn(width, MAX_WIDTH, generator=torch.Generator().manual_seed(0))
-            self._sketch = torch.linalg.qr(draw.double()).Q
-        return vectors @ self._sketch.to(vectors.device)
+    @property
+    def _recorded(self) -> float:
+        return self.records[-1]["step"] if self.records else 0
 
-    def _states(self, passes: Sequence[Latents]) -> Tensor:
-        states = torch.cat([self._vectors(one, one.states).flatten(0, 1) for one in passes])
-        return states[states.isfinite().all(1)]
+    def _surveys(self, step: int) -> bool:
+        return step % SURVEY_EVERY == 0 or step in EARLY_SURVEYS or step == self.total_steps - 1
 
-    def _pairs(self, latents: Latents) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Successive states within each trajectory, earlier first, and their lags."""
-        states = self._vectors(latents, latents.states)
-        if latents.before is not None:
-            before = self._vectors(latents, latents.before[:, None])[:, 0]
-            yield before, states[:, 0], states.new_ones(len(states))
-        if states.shape[1] > 1:
-            times = torch.arange(states.shape[1]) if latents.times is None else latents.times
-            lags = times.to(states).diff()
-            if lags[0] < 0:
-                states, lags = states.flip(1), -lags.flip(0)
-            yield (
-                states[:, :-1].flatten(0, 1),
-                states[:, 1:].flatten(0, 1),
-                lags.repeat(len(states)),
-            )
+    def _terms(self, passes: Sequence[Latents]) -> Iterator[Tensor | None]:
+        if not self.reference:
+            yield variance_terms(passes, self._early, self._modes, self.count)
+            if (unexplained := self.data.unexplained(passes)) is not None:
+                # Where the input is predictable the task itself wants its modes, so this lets go.
+                yield max(self._early, self.data.noise) * self.data.shortfall(unexplained)
+        if not (self.reference or self.geometry) or (modes := self._modes) is None:
+            return
+        # Seeded by the step, so that every evaluation within one step samples alike.
+        generator = torch.Generator().manual_seed(self.steps)
+        states = rows([trajectories(one) for one in passes])
+        states = states[torch.randperm(len(states), generator=generator)]
+        if not len(states):
+            return
+        if self.differentiable:
+            modes = self._live_modes(passes, modes.anchors, generator) or modes
+        if self.reference:
+            values = modes.channels(states, self.count)
+            yield REFERENCE_WEIGHT * separation(values[: self.samples or values.shape[1]])
+        if self.geometry and (self.steps - 1) % REFRESH_EVERY == 0:
+            for points in special_points(modes, self.count or REFERENCE_MODES, states).values():
+                yield REFERENCE_WEIGHT * self.geometry * points.penalty()
 
-    def _stepped(self, latents: Latents) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Pairs for a pass of a single step, made by applying its transition."""
-        if latents.transition is not None:
-            now = latents.states[:, -1]
-            later = latents.transition(now)
-            if later.shape != now.shape:
+    def _live_modes(
+        self, passes: Sequence[Latents], anchors: Tensor, generator: torch.Generator
+    ) -> Modes | None:
+        """Modes of this step's own pairs, which unlike stored ones carry a gradient."""
+        table = paired(passes, generator, step=False)
+        if table is None or not len(table := finite(table)):
+            return None
+        return Modes.fit(self.dictionary, at_one_lag(table), anchors, differentiable=True)
+
+    def _check_width(self, passes: Sequence[Latents]) -> None:
+        for one in passes:
+            width = one.states.shape[2] if one.field else math.prod(one.states.shape[2:])
+            if self._width not in (None, width):
                 raise InputError(
-                    f"transition maps shape {tuple(now.shape)} to {tuple(later.shape)}. "
-                    "It must return the next latent state, in the same shape."
+                    f"The latent state had {self._width} dimensions and now has {width}. Attach "
+                    "at a site whose output is (batch, time, *latent) with a fixed latent size."
                 )
-            yield from self._pairs(Latents(torch.stack([now, later], 1), field=latents.field))
+            self._width = width
 
-    def _directions(self, states: Tensor) -> int:
-        """How many directions to penalise: no more than the batch resolves, in whole modes."""
-        limit = min(states.shape[1], max(len(states) // 2, 1))
-        if self.count is None:
-            limit = min(limit, MAX_MODES)
-        elif self.count <= len(self._cuts):
-            limit = min(limit, self._cuts[self.count - 1])
-        else:
-            limit = min(limit, sum(self._cuts[-1:]) + self.count - len(self._cuts))
-        splits_pair = limit not in self._cuts and limit + 1 in self._cuts
-        return limit - 1 if splits_pair and limit > 1 else limit
 
-    def _refresh(self, states: Tensor) -> None:
-        """Order the latent's directions: modes by falling modulus, then principal axes."""
-        centred = states - states.mean(0)
-        columns = [torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)]
-        self._cuts = []
-        if len(self.buffer) > 1 and len((pairs := self.buffer.pairs())[0]) > 1:
-            spectrum = edmd(*pairs[:2])
-            used = torch.stack([spectrum.eigenvalues.imag >= 0, spectrum.eigenvalues.imag > 0], 1)
-            columns.insert(0, torch.view_as_real(spectrum.functions)[:, used])
-            self._cuts = used.sum(1).cumsum(0).tolist()
-        self._basis = torch.linalg.qr(torch.cat(columns, dim=1)).Q
+def _check_weight(name: str, value: float) -> float:
+    if not isinstance(value, Real) or not 0 <= value < math.inf:
+        raise InputError(f"{name} is {value!r}. Pass a finite number of at least 0.")
+    return float(value)
+
+
+def _check_flag(name: str, value: bool) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{name} is {value!r}. Pass True or False.")
+    return bool(value)

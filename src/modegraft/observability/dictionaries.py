@@ -1,0 +1,91 @@
+"""Dictionaries: the features of a state in which EDMD looks for modes."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from modegraft.errors import InputError
+
+Dictionary = str | Callable[[Tensor], Tensor]
+"""A name, or a torch function from float64 states ``(rows, dim)`` to ``(rows, features)``."""
+
+MAX_MONOMIALS = 256
+WAVES = 16
+CENTRES = 32
+
+
+def check_dictionary(dictionary: Dictionary) -> Dictionary:
+    """Return ``dictionary``, or raise if it is neither a known name nor a function."""
+    if not (callable(dictionary) or (isinstance(dictionary, str) and dictionary in _NAMED)):
+        raise InputError(
+            f"dictionary is {dictionary!r}. Pass one of {', '.join(_NAMED)}, or a function from "
+            "states (rows, dim) to features (rows, features)."
+        )
+    return dictionary
+
+
+def anchors_of(states: Tensor) -> Tensor:
+    """A few of ``states`` ``(rows, dim)``, which fix a dictionary's position and length scale."""
+    return states[torch.linspace(0, len(states) - 1, min(len(states), CENTRES)).long()].detach()
+
+
+def lift(dictionary: Dictionary, states: Tensor, anchors: Tensor) -> Tensor:
+    """Features ``(rows, features)``. A named dictionary begins with the state itself."""
+    if isinstance(dictionary, str):
+        return _NAMED[dictionary](states, anchors.to(states))
+    features = dictionary(states)
+    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(states):
+        got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise InputError(
+            f"dictionary maps states of shape {tuple(states.shape)} to {got}. "
+            "It must return a tensor (rows, features)."
+        )
+    return (torch.view_as_real(features).flatten(1) if features.is_complex() else features).double()
+
+
+def _polynomial(states: Tensor, anchors: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(states, (1, 0), value=1.0)
+    first, second, third = (padded[:, index] for index in _monomials(states.shape[1]))
+    return first * second * third
+
+
+@lru_cache(maxsize=8)
+def _monomials(dim: int) -> tuple[list[int], ...]:
+    """The three factors of each monomial, 0 standing for none: cubics if they are few enough."""
+    terms: list[tuple[int, ...]]
+    for degree in 3, 2:
+        if math.comb(dim + degree, degree) <= MAX_MONOMIALS:
+            terms = list(combinations_with_replacement(range(dim + 1), degree))[1:]
+            break
+    else:
+        terms = [(0, i) for i in range(1, dim + 1)] + [(i, i) for i in range(1, dim + 1)]
+    return tuple(map(list, zip(*((0, *term)[-3:] for term in terms), strict=True)))
+
+
+def _fourier(states: Tensor, anchors: Tensor) -> Tensor:
+    waves = torch.randn(states.shape[1], WAVES, generator=torch.Generator().manual_seed(0))
+    phases = (states - anchors.mean(0)) @ waves.to(states) / _radius(anchors)
+    return torch.cat([states, phases.cos(), phases.sin()], dim=1)
+
+
+def _rbf(states: Tensor, anchors: Tensor) -> Tensor:
+    here, centres = ((x - anchors.mean(0)) / _radius(anchors) for x in (states, anchors))
+    distances = here.square().sum(1, keepdim=True) - 2 * here @ centres.T + centres.square().sum(1)
+    return torch.cat([states, (-distances / 4).exp()], dim=1)
+
+
+def _radius(anchors: Tensor) -> Tensor:
+    radius = anchors.var(0, correction=0).sum().sqrt()
+    return radius.where(radius > 1e-12, 1.0)
+
+
+_NAMED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "linear": lambda states, anchors: states,
+    "polynomial": _polynomial,
+    "fourier": _fourier,
+    "rbf": _rbf,
+}
