@@ -136,7 +136,8 @@ def test_noise_in_the_latent_cannot_stand_in_for_a_faint_mode():
         regularizer = mg.ObservabilityRegularizer(total_steps=1, **options)
         return [regularizer(latent, inputs=frames) for _ in range(2)][-1]
 
-    assert settled(states) == settled(distracted, data_modes=False) == 0
+    assert settled(distracted, data_modes=False) == 0
+    assert settled(states) < 1e-3
     assert settled(distracted) > 1
 
 
@@ -150,6 +151,24 @@ def test_a_wide_latent_is_not_forced_to_full_rank():
     regularizer = mg.ObservabilityRegularizer(total_steps=1)
     states = torch.randn(64, 5, 16) @ torch.randn(16, 100)
     assert [regularizer(states) for _ in range(2)][-1] == 0
+
+
+def test_the_floor_wakes_when_a_latent_collapses_late():
+    regularizer, states = mg.ObservabilityRegularizer(total_steps=3), tones()
+    assert [regularizer(states) > 0 for _ in range(40)] == [True] + [False] * 39
+    assert regularizer(0.01 * states) > 0
+    assert [regularizer(states) for _ in range(40)][-1] == 0
+    assert any(regularizer(states[..., [0, 1, 0, 1]]) > 0 for _ in range(16))
+
+
+def test_a_harmonic_or_a_faint_drift_does_not_outrank_a_mode():
+    states = tones(200)
+    harmonic = torch.view_as_real(torch.view_as_complex(states[..., :2].contiguous()) ** 2)
+    drift = torch.randn(200, 1, 2).expand(200, 6, 2)
+    frames = torch.cat([states[..., :2], 0.1 * states[..., 2:], 0.1 * harmonic, drift / 99], dim=2)
+    regularizer = mg.ObservabilityRegularizer()
+    regularizer(states, inputs=frames)
+    assert regularizer.data.moduli.tolist() == pytest.approx([0.995] * 2 + [0.98] * 2 + [1] * 2)
 
 
 def test_a_very_wide_latent_keeps_its_spectrum():

@@ -5,6 +5,9 @@
 The data is from K. Kaheman, U. Fasel, J. J. Bramburger, B. Strom, J. N. Kutz and S. L. Brunton
 (github.com/dynamicslab/MultiArm-Pendulum, MIT licence): one 80 s swing, sampled at 1 kHz, with
 two angles and their velocities.
+
+The ODE's state is the data itself, so it cannot collapse and the two errors are nearly equal. What
+the graft adds here is the model's Koopman frequencies.
 """
 
 import argparse

@@ -40,6 +40,11 @@ class Spectrum:
         """Logarithms of the eigenvalues, per step."""
         return torch.complex(self.eigenvalues.abs().clamp(min=1e-8).log(), self.eigenvalues.angle())
 
+    @property
+    def energy(self) -> Tensor:
+        """The mean square ``(modes,)`` that each mode adds to the features."""
+        return self.shapes.abs().square().sum(0) / (1 + (self.eigenvalues.imag > 0))
+
     def channels(self, count: int | None = None) -> tuple[Tensor, Tensor]:
         """The first ``count`` modes as real functions: one for a real mode, two for a pair.
 

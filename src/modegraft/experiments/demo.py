@@ -25,6 +25,7 @@ from modegraft.reports.figures import plot_errors, plot_poles, plot_shapes
 from modegraft.reports.page import Section, write_report
 
 ODE_STEPS = 1000
+ODE_RATE = 3e-2
 FNO_STEPS = 600
 STEP = 0.02
 
@@ -82,30 +83,32 @@ def run_demo(folder: Path, seed: int, effort: float) -> tuple[list[Comparison], 
 
 
 def compare_regularizer(seed: int, steps: int) -> tuple[Comparison, Section]:
-    """A latent neural ODE on a strong and a faint oscillation, with and without the regularizer."""
+    """A latent neural ODE on a faint oscillation amid noise, with and without the regularizer."""
     generator = torch.Generator().manual_seed(seed)
-    clean = two_tone(64 + 256, 30, generator)
-    noisy = with_noise(clean, 0.05, generator)
+    clean = two_tone(256 + 256, 30, generator)
+    distractors = 2 * clean.std() * torch.randn(clean.shape, generator=generator)
+    noisy = torch.cat([with_noise(clean, 0.05, generator), distractors], dim=2)
     errors: dict[str, Tensor] = {}
     for name in ("neural ODE", "with regularizer"):
         torch.manual_seed(seed)
-        model = LatentODE(12, 4)
+        model = LatentODE(24, 4)
         graft = attach(model, total_steps=steps) if errors else None
 
         def loss(_: float) -> Tensor:
-            task = model.loss(random_windows(noisy[:64], 128, 5))  # noqa: B023
+            task = model.loss(random_windows(noisy[:256], 128, 5))  # noqa: B023
             return task + graft.penalty() if graft else task  # noqa: B023
 
-        train(name, model, loss, by_steps(steps))
+        train(name, model, loss, by_steps(steps), ODE_RATE)
         with torch.no_grad():
-            errors[name] = error_by_step(model(noisy[64:, 0], 30)[0], clean[64:])
+            errors[name] = error_by_step(model(noisy[256:, 0], 30)[0][..., :12], clean[256:])
     assert graft is not None
     result = Comparison("Observability regularizer on a torchdyn neural ODE", errors, (1, 10, 29))
     return result, Section(
         result.title,
         "Two damped oscillations, at 0.059 and 0.143 cycles per step, are seen through 12 noisy "
-        f"sensors. Both models start from the same weights and train for {steps} steps. Errors "
-        "are relative, on 256 held-out trajectories, for one seed.",
+        "sensors, beside 12 channels of louder noise. Both models start from the same weights and "
+        f"train for {steps} steps. Errors are those of the sensors, relative, on 256 held-out "
+        "trajectories, for one seed.",
         [plot_errors(errors), plot_poles(graft.modes())],
         {"Error": result.table(), "Koopman modes of the latent state": graft.modes()},
     )

@@ -103,11 +103,10 @@ def mode_table(modes: Modes | None, pairs: Pairs, count: int | None) -> DataFram
         "repeats another mode": modes.gaps() < DUPLICATE_GAP,
     }
     poles = spectrum.poles[:count] / pairs.lag
-    energy = spectrum.shapes.abs().square().sum(0) / (1 + (spectrum.eigenvalues.imag > 0))
     errors = (spectrum.errors / spectrum.eigenvalues.abs().clamp(min=1e-8))[:count] / pairs.lag
     return modal_table(
         poles,
-        energy[:count],
+        spectrum.energy[:count],
         errors=torch.complex(errors, errors * (poles.imag > 0)),
         notes=["; ".join(n for n in doubts if doubts[n][i]) for i in range(len(poles))],
     )

@@ -93,7 +93,8 @@ def expansion_metrics(passes: Sequence[Latents]) -> dict[str, float]:
             # A field's transition is costly, and holds only for the frame that it was recorded on.
             effort = {"steps": 1, "directions": 4} if one.field else {}
             states = one.states.detach()
-            found = expansion(one.transition, states[:, 0], states.flatten(0, 1), **effort)
+            with torch.random.fork_rng(devices=[]):
+                found = expansion(one.transition, states[:, 0], states.flatten(0, 1), **effort)
             return dict(zip(("expansion", "expansion_along_data"), found, strict=True))
     return {}
 

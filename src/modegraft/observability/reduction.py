@@ -57,6 +57,12 @@ def covariance(table: Tensor) -> Tensor:
     return centred.T @ centred / len(table)
 
 
+def rough_variance(states: Tensor) -> float:
+    """The mean variance of ``(batch, time, *latent)`` across a few of its states."""
+    few = states.detach()[:8, -4:]
+    return float((few - few.mean((0, 1))).abs().square().mean())
+
+
 def leading_variances(matrix: Tensor, count: int) -> Tensor:
     """The ``count`` largest eigenvalues of a covariance, rising."""
     # Unlike eigenvectors, eigenvalues have a finite gradient where they coincide.

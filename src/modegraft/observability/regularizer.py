@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +15,15 @@ from modegraft.errors import InputError, check_count
 from modegraft.latents import Latents
 from modegraft.observability import monitor as metrics
 from modegraft.observability.data_modes import DataModes
-from modegraft.observability.default import variance_terms
+from modegraft.observability.default import default_terms
 from modegraft.observability.dictionaries import Dictionary, check_dictionary
 from modegraft.observability.geometry import special_points
 from modegraft.observability.koopman import Modes, mode_table
 from modegraft.observability.pairing import paired
 from modegraft.observability.penalties import separation
-from modegraft.observability.reduction import finite, rows, trajectories
+from modegraft.observability.reduction import finite, rough_variance, rows, trajectories
 from modegraft.observability.replay import ReplayBuffer, at_one_lag
+from modegraft.observability.schedule import Schedule
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -29,9 +31,8 @@ if TYPE_CHECKING:
 REFERENCE_WEIGHT = 1e-2
 REFERENCE_MODES = 4
 REFRESH_EVERY = 10
-SURVEY_EVERY = 200
-EARLY_SURVEYS = 10, 25, 50, 100
-STEP_EVERY = 50
+TRANSITION_EVERY = 50
+FEED_EVERY = 4
 MAX_HISTORY = 512
 
 
@@ -82,15 +83,14 @@ class ObservabilityRegularizer:
         usual = (REFERENCE_MODES, "polynomial") if self.reference else (None, "linear")
         self.count = usual[0] if modes is None else check_count("modes", modes)
         self.dictionary = check_dictionary(usual[1] if dictionary is None else dictionary)
-        self.total_steps = check_count("total_steps", total_steps)
+        self.schedule = Schedule(check_count("total_steps", total_steps))
         self.weight = _check_weight("weight", weight) * (not _check_flag("monitor", monitor))
         self.geometry = _check_weight("geometry", self.reference if geometry is None else geometry)
         self.samples = None if samples is None else check_count("samples", samples)
         self.differentiable = _check_flag("differentiable", differentiable)
         self.uses_data = _check_flag("data_modes", data_modes)
-        self.steps = 0
         self.buffer, self.data = ReplayBuffer(), DataModes(self.count)
-        self.records: list[dict[str, float]] = []
+        self._records: list[dict[str, float]] = []
         self._generator = torch.Generator().manual_seed(0)
         self._width: int | None = None
         self._modes: Modes | None = None
@@ -124,40 +124,43 @@ class ObservabilityRegularizer:
 
     @torch.no_grad()
     def update(self, passes: Sequence[Latents]) -> None:
-        """Feed the replay buffer, refresh the modes and metrics when due, and count the step."""
-        step = self.steps
+        """Count the step, feed the replay buffer, and refresh the modes and metrics when due."""
         self._check_width(passes)
-        refresh = step % REFRESH_EVERY == 0 and bool(self.weight and (self.count or self.geometry))
-        due = refresh or step % STEP_EVERY == 0 or self._surveys(step)
-        if (table := paired(passes, self._generator, step=due)) is not None:
+        schedule = self.schedule
+        schedule.advance()
+        refresh = schedule.every(REFRESH_EVERY) and self.weight and (self.count or self.geometry)
+        due = bool(refresh or schedule.surveys or schedule.every(TRANSITION_EVERY))
+        feeds = due or schedule.every(FEED_EVERY) or len(self.buffer) < self.buffer.capacity // 4
+        if feeds and (table := paired(passes, self._generator, step=due)) is not None:
             self.buffer.add(table)
         if self.uses_data:
-            self.data.update(passes, step, self._generator)
-        if refresh or self._surveys(step):
+            self.data.update(passes, schedule.step, self._generator)
+        if refresh or schedule.surveys:
             pairs = self.buffer.pairs()
             found = Modes.fit(self.dictionary, pairs)
             self._modes = found if refresh else self._modes
-            if self._surveys(step):
-                with torch.random.fork_rng(devices=[]):
-                    expansion = metrics.expansion_metrics(passes)
+            if schedule.surveys:
+                fresh = metrics.mode_metrics(found, pairs, self.count)
+                fresh |= metrics.expansion_metrics(passes)
                 # The keys of the first step stay, whatever later passes look like.
-                fresh = metrics.mode_metrics(found, pairs, self.count) | expansion
                 self._survey = {k: fresh.get(k, v) for k, v in (self._survey or fresh).items()}
-        self.steps += 1
 
     def loss(self, passes: Sequence[Latents]) -> Tensor:
         """The 0-d penalty under the present modes and weight."""
-        found = [term for term in self._terms(passes) if term is not None] if self.weight else []
+        schedule, first, found = self.schedule, passes[0].states, []
+        size = 0.0 if schedule.early else rough_variance(first)
+        if self.weight and not schedule.rests(size):
+            found = [term for term in self._terms(passes) if term != 0]
+            schedule.slack, schedule.size = not (found or self.reference or self.geometry), size
         # An empty sum is a 0 that backward() accepts, even where the states are not finite.
-        first = passes[0].states
         total = self.weight * sum(found[1:], found[0]) if found else first[:0].sum().real
         total = total.to(torch.promote_types(first.real.dtype, torch.float32))
         kept = [Latents(one.states.detach(), field=one.field, inputs=one.inputs) for one in passes]
         self._latest = total.detach(), kept
-        if self._surveys(self.steps - 1) and self.steps > self._recorded:
-            self.records.append({"step": float(self.steps)} | self.metrics())
-            if len(self.records) > MAX_HISTORY:
-                del self.records[1:-1:2]
+        if schedule.surveys:
+            self._records = self.history()
+            if len(self._records) > MAX_HISTORY:
+                del self._records[1:-1:2]
         return total
 
     def metrics(self) -> dict[str, float]:
@@ -168,7 +171,7 @@ class ObservabilityRegularizer:
         unexplained = self.data.unexplained(passes)
         return {
             "penalty": float(total),
-            "weight": self.weight * (1.0 if self.reference else self._early),
+            "weight": self.weight * (1.0 if self.reference else self.schedule.early),
             **metrics.variance_metrics(rows([trajectories(one) for one in passes])),
             "pairs": float(len(self.buffer)),
             "data_modes": 0.0 if unexplained is None else float(len(unexplained)),
@@ -178,8 +181,10 @@ class ObservabilityRegularizer:
 
     def history(self) -> list[dict[str, float]]:
         """``metrics`` with their ``step``, at each survey and at the latest step."""
-        latest = self.metrics() if self.steps > self._recorded else {}
-        return self.records + ([{"step": float(self.steps)} | latest] if latest else [])
+        step = self.schedule.step + 1.0
+        if self._latest is None or (self._records and self._records[-1]["step"] == step):
+            return list(self._records)
+        return [*self._records, {"step": step} | self.metrics()]
 
     def modes(self) -> DataFrame:
         """The Koopman modes of the replay buffer, by rising frequency."""
@@ -195,44 +200,33 @@ class ObservabilityRegularizer:
     def state_dict(self) -> dict[str, Any]:
         """Everything needed to resume, as tensors and plain values."""
         return {
-            "steps": self.steps,
+            "schedule": asdict(self.schedule),
             "pairs": list(self.buffer.chunks),
             "generator": self._generator.get_state(),
             "modes": self._modes and self._modes.state(),
             "data": self.data.state_dict(),
             "survey": dict(self._survey),
-            "records": list(self.records),
+            "records": list(self._records),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from ``state_dict``."""
-        self.steps, self.buffer.chunks = state["steps"], list(state["pairs"])
+        self.schedule = Schedule(**state["schedule"] | {"total_steps": self.schedule.total_steps})
+        self.buffer.chunks = list(state["pairs"])
         self._generator.set_state(state["generator"].cpu())
         self._modes = Modes.restore(self.dictionary, state["modes"])
         self.data.load_state_dict(state["data"])
-        self._survey, self.records = dict(state["survey"]), list(state["records"])
+        self._survey, self._records = dict(state["survey"]), list(state["records"])
 
-    @property
-    def _early(self) -> float:
-        return max(1 - 3 * max(self.steps - 1, 0) / self.total_steps, 0.0)
-
-    @property
-    def _recorded(self) -> float:
-        return self.records[-1]["step"] if self.records else 0
-
-    def _surveys(self, step: int) -> bool:
-        return step % SURVEY_EVERY == 0 or step in EARLY_SURVEYS or step == self.total_steps - 1
-
-    def _terms(self, passes: Sequence[Latents]) -> Iterator[Tensor | None]:
+    def _terms(self, passes: Sequence[Latents]) -> Iterator[Tensor]:
         if not self.reference:
-            yield variance_terms(passes, self._early, self._modes, self.count)
-            if (unexplained := self.data.unexplained(passes)) is not None:
-                # Where the input is predictable the task itself wants its modes, so this lets go.
-                yield max(self._early, self.data.noise) * self.data.shortfall(unexplained)
+            yield from default_terms(
+                passes, self.schedule.early, self.data, self._modes, self.count
+            )
         if not (self.reference or self.geometry) or (modes := self._modes) is None:
             return
         # Seeded by the step, so that every evaluation within one step samples alike.
-        generator = torch.Generator().manual_seed(self.steps)
+        generator = torch.Generator().manual_seed(self.schedule.step + 1)
         states = rows([trajectories(one) for one in passes])
         states = states[torch.randperm(len(states), generator=generator)]
         if not len(states):
@@ -242,7 +236,7 @@ class ObservabilityRegularizer:
         if self.reference:
             values = modes.channels(states, self.count)
             yield REFERENCE_WEIGHT * separation(values[: self.samples or values.shape[1]])
-        if self.geometry and (self.steps - 1) % REFRESH_EVERY == 0:
+        if self.geometry and self.schedule.every(REFRESH_EVERY):
             for points in special_points(modes, self.count or REFERENCE_MODES, states).values():
                 yield REFERENCE_WEIGHT * self.geometry * points.penalty()
 
