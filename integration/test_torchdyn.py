@@ -68,8 +68,7 @@ def test_the_encoder_in_front_of_a_node_is_found(batch_first, encode_first):
     check_adapter(model, forward)
     graft = mg.attach(model)
     for _ in range(2):
-        forward()
-        graft.penalty()
+        (forward().mean() + graft.penalty()).backward()
     assert graft.metrics()["data_modes"] == 2
     assert graft.metrics()["pairs"] == 2 * 16 * 10
     assert graft.regularizer.data.moduli[0] == pytest.approx(math.exp(-0.02), rel=1e-4)

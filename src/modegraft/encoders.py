@@ -42,12 +42,12 @@ class EncoderWatch:
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
         if args and isinstance(output, Tensor) and output.requires_grad:
-            if module is self._encoder and self._batch_axis is not None:
+            if module is self._encoder:
                 self._emit(args[0], output)
             elif isinstance(args[0], Tensor) and not args[0].requires_grad:
                 self._calls.append((module, args[0], output))
 
-    def _emit(self, frames: Tensor, states: Tensor) -> None:
+    def _emit(self, frames: Any, states: Tensor) -> None:
         if states.shape[2:] != self._start[1:] or frames_behind(states, frames) is None:
             return
         if self._batch_axis is None:

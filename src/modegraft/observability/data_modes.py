@@ -31,7 +31,7 @@ class DataModes:
     strong one, and noise does not count however loud it is.
 
     Attributes:
-        functions: ``(inputs, channels)``, giving uncorrelated channels the most important first.
+        functions: ``(inputs, channels)``, giving uncorrelated channels, the most important first.
         moduli: ``(channels,)``, the size of each channel's eigenvalue, at most 1.
         noise: The share of the input's variance that no linear step predicts.
     """
