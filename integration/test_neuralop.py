@@ -92,6 +92,7 @@ def test_one_step_training_gives_modes():
     fno(x=torch.randn(4, 1, 32))
     graft.penalty()
     assert len(graft.modes()) > 0
+    assert 0 < graft.metrics()["expansion"] < math.inf
 
 
 def test_the_penalty_does_not_depend_on_resolution():

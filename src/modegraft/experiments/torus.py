@@ -211,7 +211,8 @@ def verdict(form: str, run: Run, baseline: Run) -> str:
         ratio = run[kind][:, -1].quantile(0.5) / baseline[kind][:, -1].quantile(0.5)
         answer = "at least" if ratio >= 2 else "not"
         sentences.append(
-            f"The {form} form's median {kind} σ_min is {answer} twice the baseline's ({ratio:.2f})."
+            f"The {form} form's median {kind} σ_min is {answer} twice the baseline's "
+            f"(ratio {ratio:.2f})."
         )
     own, other = run["error"][:, HORIZON], baseline["error"][:, HORIZON]
     wins, medians = int((own < other).sum()), (float(other.quantile(0.5)), float(own.quantile(0.5)))
