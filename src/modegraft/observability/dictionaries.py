@@ -56,14 +56,13 @@ def _polynomial(states: Tensor, anchors: Tensor) -> Tensor:
 @lru_cache(maxsize=8)
 def _monomials(dim: int) -> tuple[list[int], ...]:
     """The three factors of each monomial, 0 standing for none: cubics if they are few enough."""
-    terms: list[tuple[int, ...]]
     for degree in 3, 2:
         if math.comb(dim + degree, degree) <= MAX_MONOMIALS:
             terms = list(combinations_with_replacement(range(dim + 1), degree))[1:]
             break
     else:
-        terms = [(0, i) for i in range(1, dim + 1)] + [(i, i) for i in range(1, dim + 1)]
-    return tuple(map(list, zip(*((0, *term)[-3:] for term in terms), strict=True)))
+        terms = [(i,) * degree for degree in (1, 2) for i in range(1, dim + 1)]
+    return tuple(map(list, zip(*((0, 0, *term)[-3:] for term in terms), strict=True)))
 
 
 def _fourier(states: Tensor, anchors: Tensor) -> Tensor:
