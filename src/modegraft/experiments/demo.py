@@ -12,12 +12,20 @@ from torch import Tensor, nn
 from torchdyn.core import NeuralODE
 
 from modegraft.api import attach, fit
-from modegraft.experiments.comparison import by_steps, by_time, error_by_step, random_windows, train
+from modegraft.experiments.comparison import (
+    by_steps,
+    by_time,
+    error_by_step,
+    mlp,
+    random_windows,
+    train,
+)
 from modegraft.experiments.systems import advection_diffusion, two_tone, with_noise
 from modegraft.reports.figures import plot_errors, plot_poles, plot_shapes
 from modegraft.reports.page import Section, write_report
 
 ODE_STEPS = 1000
+ODE_RATE = 3e-2
 FNO_STEPS = 600
 STEP = 0.02
 
@@ -51,7 +59,7 @@ class LatentODE(nn.Module):
 
     def __init__(self, sensors: int, size: int) -> None:
         super().__init__()
-        self.encoder, self.decoder = _mlp(sensors, size), _mlp(size, sensors)
+        self.encoder, self.decoder = mlp(sensors, size), mlp(size, sensors)
         self.node = NeuralODE(Field(size), solver="rk4", return_t_eval=False)
 
     def forward(self, frame: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -75,30 +83,32 @@ def run_demo(folder: Path, seed: int, effort: float) -> tuple[list[Comparison], 
 
 
 def compare_regularizer(seed: int, steps: int) -> tuple[Comparison, Section]:
-    """A latent neural ODE on a strong and a faint oscillation, with and without the regularizer."""
+    """A latent neural ODE on a faint oscillation amid noise, with and without the regularizer."""
     generator = torch.Generator().manual_seed(seed)
-    clean = two_tone(64 + 256, 30, generator)
-    noisy = with_noise(clean, 0.05, generator)
+    clean = two_tone(256 + 256, 30, generator)
+    distractors = 2 * clean.std() * torch.randn(clean.shape, generator=generator)
+    noisy = torch.cat([with_noise(clean, 0.05, generator), distractors], dim=2)
     errors: dict[str, Tensor] = {}
     for name in ("neural ODE", "with regularizer"):
         torch.manual_seed(seed)
-        model = LatentODE(12, 4)
+        model = LatentODE(24, 4)
         graft = attach(model, total_steps=steps) if errors else None
 
         def loss(_: float) -> Tensor:
-            task = model.loss(random_windows(noisy[:64], 128, 5))  # noqa: B023
+            task = model.loss(random_windows(noisy[:256], 128, 5))  # noqa: B023
             return task + graft.penalty() if graft else task  # noqa: B023
 
-        train(name, model, loss, by_steps(steps))
+        train(name, model, loss, by_steps(steps), ODE_RATE)
         with torch.no_grad():
-            errors[name] = error_by_step(model(noisy[64:, 0], 30)[0], clean[64:])
+            errors[name] = error_by_step(model(noisy[256:, 0], 30)[0][..., :12], clean[256:])
     assert graft is not None
     result = Comparison("Observability regularizer on a torchdyn neural ODE", errors, (1, 10, 29))
     return result, Section(
         result.title,
         "Two damped oscillations, at 0.059 and 0.143 cycles per step, are seen through 12 noisy "
-        f"sensors. Both models start from the same weights and train for {steps} steps. Errors "
-        "are relative, on 256 held-out trajectories, for one seed.",
+        "sensors, beside 12 channels of louder noise. Both models start from the same weights and "
+        f"train for {steps} steps. Errors are those of the sensors, relative, on 256 held-out "
+        "trajectories, for one seed.",
         [plot_errors(errors), plot_poles(graft.modes())],
         {"Error": result.table(), "Koopman modes of the latent state": graft.modes()},
     )
@@ -154,9 +164,3 @@ def _operator_loss(fno: nn.Module, residual: bool, values: Tensor, progress: flo
     """Single steps and then rollouts of four, as ``fit`` trains."""
     window = random_windows(values, 32, 2 if progress < 0.35 else 5)
     return (_rollout(fno, residual, window[:, 0], window.shape[1]) - window).square().mean()
-
-
-def _mlp(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
-    )
