@@ -29,9 +29,10 @@ def test_contract(layer, options):
     check_adapter(host, lambda: host(x)[0])
 
 
-def test_contract_inside_a_users_module(values):
-    model = Forecaster()
-    check_adapter(model, lambda: model(values))
+@pytest.mark.parametrize("form", ["default", "reference"])
+def test_contract_inside_a_users_module(values, form):
+    model = Forecaster().double()
+    check_adapter(model, lambda: model(values.double()), form=form)
 
 
 def test_both_layouts_give_the_same_modes(values):

@@ -48,10 +48,11 @@ def test_contract(sensitivity, solver, way):
     check_adapter(node, lambda: (node.trajectory if way == "trajectory" else node)(x, t_span))
 
 
+@pytest.mark.parametrize("form", ["default", "reference"])
 @pytest.mark.parametrize("sensitivity", ["autograd", "adjoint"])
-def test_contract_inside_a_users_module(sensitivity):
+def test_contract_inside_a_users_module(sensitivity, form):
     model, x = Pipeline(solver="rk4", sensitivity=sensitivity), torch.randn(16, 5)
-    check_adapter(model, lambda: model(x))
+    check_adapter(model, lambda: model(x), form=form)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

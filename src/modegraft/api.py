@@ -31,8 +31,8 @@ def attach(
         site: The dotted name of the submodule to tap. A plain module's output is read as
             ``(batch, time, *latent)``.
         transition: z to T(z) on ``(batch, *latent)``, where the adapter cannot supply it.
-        **options: The method's. ``"observability"`` takes ``modes``, ``total_steps`` and
-            ``weight``; see ``ObservabilityRegularizer``. ``None`` stands for the default.
+        **options: The method's, with ``None`` for a default. Those of ``"observability"``, such
+            as ``total_steps`` and ``weight``, are the arguments of ``ObservabilityRegularizer``.
     """
     factory = registry().method(method)
     options = {name: value for name, value in options.items() if value is not None}

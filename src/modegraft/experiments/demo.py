@@ -136,7 +136,7 @@ def compare_bottleneck(seed: int, steps: int) -> tuple[Comparison, Section]:
             errors[name] = error_by_step(_rollout(fno, residual, truth[:, 0], 201), truth)
     errors["with bottleneck"] = error_by_step(model.forecast(t, list(truth[:, :1])), truth)
 
-    result = Comparison("Modal bottleneck around an FNO", errors, (1, 20, 200))
+    result = Comparison("Modal bottleneck around an FNO", errors, (1, 20, 50, 200))
     modes = model.modes()
     leading = modes.nlargest(6, "energy").sort_index()
     return result, Section(

@@ -73,7 +73,7 @@ def _modes_section(regularizer: ObservabilityRegularizer, history: pd.DataFrame)
         "These are the modes of the latest latent states. A true mode has a residual near 0, and "
         "a stability near 1: it is found again from either half of the states.",
         [plot_poles(modes), *_plot_history(history, MODE_PLOTS)],
-        {"Spectrum": modes.drop(columns=["damping_ratio_error", "decay_rate_error"])},
+        {"Spectrum": modes},
     )
 
 

@@ -40,4 +40,6 @@ def _caption(figure: Figure) -> str:
 
 
 def _table(table: DataFrame) -> str:
+    # Spaces let a long heading wrap.
+    table = table.rename(columns=lambda name: str(name).replace("_", " "))
     return table.to_html(border=0, float_format="{:.3g}".format)
