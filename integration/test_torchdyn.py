@@ -51,8 +51,8 @@ def test_contract(sensitivity, solver, way):
 @pytest.mark.parametrize("form", ["default", "reference"])
 @pytest.mark.parametrize("sensitivity", ["autograd", "adjoint"])
 def test_contract_inside_a_users_module(sensitivity, form):
-    model, x = Pipeline(solver="rk4", sensitivity=sensitivity), torch.randn(16, 5)
-    check_adapter(model, lambda: model(x), form=form)
+    model, x = Pipeline(solver="rk4", sensitivity=sensitivity).double(), torch.randn(16, 5)
+    check_adapter(model, lambda: model(x.double()), form=form)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

@@ -69,7 +69,8 @@ def _check_gradient(
     expected = sum(
         float((g.conj() * d).real.sum()) for g, d in zip(gradient, direction, strict=True)
     )
-    saved, step, values = [p.detach().clone() for p in weights], 1e-3, []
+    step = 1e-6 if value.dtype == torch.float64 else 1e-3
+    saved, values = [p.detach().clone() for p in weights], []
     for sign in 1, -1, 0:
         with torch.no_grad():
             for p, start, d in zip(weights, saved, direction, strict=True):
