@@ -13,8 +13,9 @@ from modegraft.modal.assessment import Assessment, assess
 from modegraft.modal.basis import Basis
 from modegraft.modal.drift import Drift
 from modegraft.modal.gaps import interpolated, refilled, supported
-from modegraft.modal.identification import EXACT, STABLE, identify
+from modegraft.modal.identification import EXACT, identify
 from modegraft.modal.modes import Modes
+from modegraft.modal.poles import STABLE
 from modegraft.modal.reduction import channel_scale, principal_basis, sensor_scale
 from modegraft.modal.series import Series
 from modegraft.modal.state import state_modes

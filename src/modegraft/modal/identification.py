@@ -9,11 +9,11 @@ from torch import Tensor
 from modegraft.modal.assessment import FALSE_ALARMS, chance_gain
 from modegraft.modal.drift import MIN_MEMORY, noise_memory
 from modegraft.modal.growth import refuse_growth
-from modegraft.modal.modes import Modes, mode_energy
-from modegraft.modal.periodogram import WIDE_BAND, is_inexact, local_noise, peak_modes
-from modegraft.modal.poles import MIN_DECAY
+from modegraft.modal.merging import merged
+from modegraft.modal.modes import Modes
+from modegraft.modal.periodogram import WIDE_BAND, local_noise, peak_modes
+from modegraft.modal.poles import STABLE
 from modegraft.modal.series import Series
-from modegraft.modal.shapes import mac
 from modegraft.modal.subspace import delayed_modes
 from modegraft.modal.varpro import Fit, refine, reweighed, solve_shapes
 
@@ -21,8 +21,6 @@ STATES_PER_SEARCH = 64
 AUTO_STATES = 128
 SEARCHES = 5
 MAX_GROWTH = 30.0
-STABLE = 2 * MIN_DECAY
-MERGE_LOSS = 0.03
 NEIGHBOUR_TRIALS = 2
 EXACT = 1e-11
 MEMORY_ROUNDS = 5
@@ -49,11 +47,11 @@ def identify(series: Series, count: int | None = None) -> Fit:
     mirrored = torch.where((poles.imag == 0) & (poles.real > 0), -poles, poles)
     stable = refine(series, replace(fit.modes, poles=mirrored), STABLE)
     refuse_growth(fit, stable)
-    fit = _merged(refine(series, _pruned(stable, STABLE).modes, STABLE))
+    fit = merged(refine(series, _pruned(stable, STABLE).modes, STABLE))
     while count is not None and len(fit.modes) > count:
         # Halving the excess lets the poles that stay take over from those that go.
         kept = fit.sifted(1e-9 * _limits(fit), (count + len(fit.modes)) // 2)
-        fit = _merged(refine(series, reweighed(fit).modes[kept], STABLE, iterations=15))
+        fit = merged(refine(series, reweighed(fit).modes[kept], STABLE, iterations=15))
     return reweighed(fit)
 
 
@@ -155,41 +153,3 @@ def _crowded(fit: Fit) -> Tensor:
     poles = fit.modes.poles
     width = poles.real.abs() + math.pi / fit.series.span
     return ((poles - poles[:, None]).abs() < width + width[:, None]).sum(1) > 1
-
-
-def _merged(fit: Fit) -> Fit:
-    """Join the halves of a resonance that is not quite linear, or not quite the same in every hit.
-
-    Close modes with different shapes stay apart as long as they describe the data exactly.
-    """
-    if len(fit.modes) < 2:
-        return fit
-    inexact = is_inexact(fit)
-    refused: set[tuple[int, int]] = set()
-    while len(fit.modes) > 1:
-        modes, poles = fit.modes, fit.modes.poles
-        width = -poles.real + 1 / fit.series.span
-        distance = (poles.imag - poles.imag[:, None]).abs() / (width + width[:, None])
-        resonant = poles.imag > 20 * width
-        close = (distance < 1) & (width < 6 * width[:, None]) & resonant & resonant[:, None]
-        alike = (mac(modes.mixing.T, modes.mixing.T) > 0.95) & (len(modes.mixing) > 2)
-        close = (close & close.T & (alike | inexact)).triu(1)
-        pairs = [(i, j) for i, j in close.nonzero().tolist() if (i, j) not in refused]
-        if not pairs:
-            break
-        pair = min(pairs, key=lambda pair: float(distance[pair]))
-        energy = mode_energy(fit.histories, modes.mixing)[list(pair)]
-        centred = poles.clone()
-        centred[list(pair)] = (poles[list(pair)] * energy).sum() / energy.sum()
-        kept = torch.arange(len(modes)) != pair[int(energy.argmin())]
-        # Left free, some weak mode would move over and split the resonance again.
-        joined = (torch.arange(len(modes)) == pair[1 - int(energy.argmin())])[kept]
-        trial = refine(fit.series, replace(modes, poles=centred)[kept], STABLE, 3, only=joined)
-        together = (
-            (fit.histories[:, list(pair)] @ modes.mixing[:, list(pair)].T).real.square().sum()
-        )
-        if trial.cost - fit.cost < MERGE_LOSS * together:
-            fit, refused = trial, set()
-        else:
-            refused.add(pair)
-    return fit

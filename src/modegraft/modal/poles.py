@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 MIN_DECAY = 1e-12
+# The least decay rate that a fit may return: softplus must have something left to reach.
+STABLE = 2 * MIN_DECAY
 
 
 class Poles(nn.Module):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modegraft.modal.assessment import Assessment
 from modegraft.modal.modes import Modes
-from modegraft.modal.poles import MIN_DECAY
+from modegraft.modal.poles import STABLE
 from modegraft.modal.series import Series
 from modegraft.modal.subspace import rest_amplitudes, successive
 from modegraft.modal.varpro import NOISE_FLOOR
@@ -32,7 +32,7 @@ def state_modes(series: Series, count: int | None) -> tuple[Modes, Assessment]:
     starts = (series.values[:, 0, :size] - spectrum.mean).to(torch.cdouble) @ spectrum.functions
     poles = spectrum.poles
     modes = Modes(
-        poles=torch.complex(poles.real.clamp(max=-2 * MIN_DECAY), poles.imag),
+        poles=torch.complex(poles.real.clamp(max=-STABLE), poles.imag),
         mixing=spectrum.shapes,
         amplitudes=starts - rest,
         gains=poles.new_zeros(0, len(poles)),
