@@ -71,9 +71,16 @@ def test_fit_trains_the_host(values, make, role):
 
 
 def test_a_wrapped_model_is_called_like_its_host(values):
-    wrapped = mg.wrap(Forecaster(), list(values), torch.arange(24))
+    wrapped = mg.wrap(Forecaster(), list(values), torch.arange(24), role="forcing")
     following = wrapped(values)
     assert (following[:, :-1] - values[:, 1:]).norm() < 0.3 * values.diff(dim=1).norm()
 
     output, last = mg.wrap(nn.GRU(12, 8), list(values), torch.arange(24))(values.transpose(0, 1))
     assert (output.shape, last.shape) == ((24, 20, 12), (1, 20, 12))
+
+
+def test_by_default_it_encodes_so_a_frame_need_not_be_the_whole_state():
+    t = torch.arange(200.0)
+    wave = (torch.cos(0.3 * t) + torch.cos(0.8 * t))[:, None]
+    model = mg.fit(wave[:100], t[:100], nn.GRU(1, 4), steps=10)
+    torch.testing.assert_close(model.forecast(t), wave, atol=1e-3, rtol=0)

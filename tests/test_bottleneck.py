@@ -53,6 +53,12 @@ def test_it_stays_float64_inside_a_model_that_is_cast():
     assert model[0](torch.ones(1, 2, 3).bfloat16(), T).dtype == torch.bfloat16
 
 
+def test_integers_and_arrays_give_the_same_as_floats():
+    bottleneck, start = mg.ModalBottleneck(3, 2), torch.arange(6).reshape(1, 2, 3)
+    assert torch.equal(bottleneck(start, T), bottleneck(start.double(), T))
+    assert torch.equal(bottleneck(start.numpy(), T), bottleneck(start.double(), T))
+
+
 def test_from_data_continues_latent_sequences_with_gaps():
     truth = mg.ModalBottleneck(6, 2)(torch.randn(5, 2, 6).double(), T).detach() + 3
     bottleneck = mg.ModalBottleneck.from_data(list(truth[1:]), T)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.integrate import odeint
 
 import modegraft as mg
 
@@ -180,6 +181,49 @@ def test_units_time_origin_and_point_order_change_nothing(scale, clock, origin, 
         assert (table[name] * 10**clock).to_numpy() == pytest.approx(plain[name], rel=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("gap", [10, 20])
+def test_bursts_with_long_gaps(seed, gap):
+    t, decay = np.concatenate([T[:100] + at for at in (0, gap, 2.35 * gap)]), DECAYS / 30
+    model = mg.fit(noisy(motion(t, decay=decay), 0.02, seed), t)
+    assert_modes(model, 1e-3, decay=decay)
+    assert error(model.forecast(T + 5), motion(T + 5, decay=decay)) < 0.01
+
+
+def test_bursts_that_do_not_join_up_are_several_trajectories():
+    t = np.concatenate([T, T + 20])
+    model = mg.fit(noisy(np.concatenate([motion(), motion(start=(1j, -1, 1))]), 0.01), t)
+    assert_modes(model, 1e-3)
+    with pytest.raises(mg.InputError, match="bursts"):
+        model.forecast(T)
+
+
+@pytest.mark.parametrize("level", [0, 0.02])
+def test_a_quiet_lead_in_is_left_out(level):
+    values = noisy(np.concatenate([0 * motion()[:20], motion()[:-20]]), level)
+    with pytest.warns(mg.ModegraftWarning, match="at rest"):
+        assert_modes(mg.fit(values, T), 1e-3)
+
+
+@pytest.mark.parametrize("frame", [100, 299])
+def test_a_glitch_is_left_out(frame):
+    values = noisy(motion(), 0.01)
+    values[frame, 4] = -999
+    with pytest.warns(mg.ModegraftWarning, match="lone value"):
+        assert error(mg.fit(values, T).forecast(T), motion()) < 0.005
+
+
+def test_mild_nonlinearity_in_short_trajectories_adds_no_modes():
+    def duffing(state, t):
+        return state[1], -9 * state[0] - 2 * state[0] ** 3 - 0.3 * state[1]
+
+    t, starts = 0.1 * np.arange(51), np.random.default_rng(0).uniform(-1, 1, (48, 2))
+    truth = np.stack([odeint(duffing, start, t) for start in starts])
+    model = mg.fit(list(truth[:, :11]), t[:11])
+    assert len(model.modes()) == 1
+    assert error(model.forecast(t, list(truth[:, :1])), truth) < 0.25
+
+
 def test_modes_is_a_limit():
     values = noisy(motion(), 0.05)
     assert mg.fit(values, T, modes=1).modes().frequency.item() == pytest.approx(2.1, rel=0.01)
@@ -197,6 +241,7 @@ def test_intervals_cover_the_truth():
     assert coverage.max() <= 0.99
 
 
+@pytest.mark.filterwarnings("ignore:No mode stands out")
 @pytest.mark.parametrize("shape", [(30,), (400,), (200, 6), (40, 300)])
 def test_noise_has_no_trusted_mode(shape):
     draws = np.random.default_rng(0).normal(size=(20, *shape))
@@ -207,7 +252,8 @@ def test_noise_has_no_trusted_mode(shape):
 
 def test_a_random_walk_has_no_trusted_mode_and_goes_on_from_where_it_is():
     walk = np.random.default_rng(0).normal(size=(400, 6)).cumsum(0)
-    model = mg.fit(walk, np.arange(400))
+    with pytest.warns(mg.ModegraftWarning, match="No mode"):
+        model = mg.fit(walk, np.arange(400))
     assert not model.modes().trusted.any()
     assert np.abs(model.forecast([400]).numpy() - walk[-1]).max() < 1.5
 

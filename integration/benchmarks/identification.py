@@ -5,6 +5,7 @@ MODEGRAFT_DATA=... python integration/benchmarks/identification.py [PART ...]
 
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -166,6 +167,7 @@ def fitted(values):
 PARTS = beam_camera, beam_frf, cylinder_wake, wind_buildings, coverage, noise, short_records
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", mg.ModegraftWarning)
     for part in PARTS:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             print(f"\n{part.__name__}: {part.__doc__}")

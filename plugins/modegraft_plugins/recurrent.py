@@ -18,6 +18,8 @@ class RecurrentAdapter(Adapter):
     """
 
     host: nn.RNNBase
+    # Its memory is the reason to use it, and forcing reads one frame at a time.
+    role = "encoder"
 
     def watch(self, tap: Tap) -> None:
         def read(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from modegraft.errors import InputError
 from modegraft.latents import Transition
 from modegraft.taps import Tap
 
+Role = Literal["forcing", "encoder"]
 Rollout = Callable[[Tensor, Tensor | None], Tensor]
 """Frames ``(batch, *frame)`` and times to ``(batch, time, *frame)``. ``None`` is one time step."""
 
@@ -33,6 +34,9 @@ class AdapterOptions:
 
 class Adapter(ABC):
     """Access to one host. ``watch`` serves ``attach``; the other methods serve ``wrap``."""
+
+    role: Role = "forcing"
+    """What a wrapped host does, unless the user says otherwise."""
 
     def __init__(self, host: nn.Module, options: AdapterOptions) -> None:
         self.host = host

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from modegraft.adapter import AdapterOptions
+from modegraft.adapter import AdapterOptions, Role
 from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError, check_count
 from modegraft.graft import Graft
 from modegraft.latents import Transition
 from modegraft.model import ModalModel
 from modegraft.registry import registry
-from modegraft.wrapping import Form, Role
+from modegraft.wrapping import Form
 
 
 def attach(
@@ -55,7 +55,7 @@ def wrap(
     coords: Any = None,
     weights: Any = None,
     modes: int | str = "auto",
-    role: Role = "forcing",
+    role: Role | None = None,
     seed: int = 0,
 ) -> ModalModel:
     """Put a host inside a modal bottleneck that starts from the data.
@@ -72,7 +72,8 @@ def wrap(
         weights: Quadrature weights, ``(points,)``. By default estimated from ``coords``.
         modes: A limit on the number of modes, a conjugate pair counting as one.
         role: ``"forcing"`` calls the host at every step, and suits nonlinear dynamics.
-            ``"encoder"`` calls it once, and the modes then decay freely.
+            ``"encoder"`` calls it once, and the modes then decay freely. By default a
+            recurrent layer encodes, and other hosts force.
         seed: For the weights that are added around the host.
     """
     if host is None:
@@ -92,7 +93,7 @@ def fit(
     steps: int | None = None,
     seed: int = 0,
     *,
-    role: Role = "forcing",
+    role: Role | None = None,
     form: Form = "default",
 ) -> ModalModel:
     """Fit damped modes to data. With a host, ``wrap`` it and train both, the host in place.

@@ -31,7 +31,7 @@ def plugins() -> None:
 def demo(
     out: Annotated[Path, typer.Option(help="The folder for the report.")] = Path("modegraft-demo"),
     seed: Annotated[int, typer.Option(min=0, help="Seeds the data and the weights.")] = 0,
-    effort: Annotated[float, typer.Option(min=0, max=100, help="Scales the training.")] = 1.0,
+    effort: Annotated[float, typer.Option(min=0, max=100, help="Below 1, a smoke test.")] = 1.0,
 ) -> None:
     """Train a neural ODE and an FNO, with and without modegraft, and write an HTML report."""
     if missing := [host for host in ("torchdyn", "neuralop") if find_spec(host) is None]:
@@ -59,7 +59,7 @@ def reproduce(
     experiment: Experiment,
     out: Annotated[Path | None, typer.Option(help="By default modegraft-EXPERIMENT.")] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="By default 10 or 5.")] = None,
-    effort: Annotated[float, typer.Option(min=0, max=100, help="Scales the training.")] = 1.0,
+    effort: Annotated[float, typer.Option(min=0, max=100, help="Below 1, a smoke test.")] = 1.0,
 ) -> None:
     """Run the reference experiment of the regularizer (torus) or of the bottleneck (beam)."""
     out = out or Path(f"modegraft-{experiment}")

@@ -227,8 +227,8 @@ class ModalModel(nn.Module):
     def _resume(self, times: Tensor, inputs: Tensor | None) -> Tensor:
         if self.record is None:
             raise InputError(
-                "This model was fitted to several trajectories, so t alone names none of them. "
-                "Pass start=, the first frames of the one to forecast."
+                "This model was fitted to several trajectories, or to bursts that do not join up, "
+                "so t alone names none of them. Pass start=, the first frames of one."
             )
         if self.loop is not None:
             return self.record.driven(self._drive, times)

@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from modegraft.adapter import Adapter
+from modegraft.adapter import Adapter, Role
 from modegraft.data.grid import Grid
 from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError, check_count
@@ -19,7 +19,6 @@ from modegraft.modal.subspace import successive
 from modegraft.model import ENCODER_FRAMES, ModalModel
 from modegraft.taps import evaluating
 
-Role = Literal["forcing", "encoder"]
 Form = Literal["default", "reference"]
 
 
@@ -30,12 +29,13 @@ def start_from_data(
     coords: Any = None,
     weights: Any = None,
     modes: int | str = "auto",
-    role: Role = "forcing",
+    role: Role | None = None,
     form: Form = "default",
     seed: int = 0,
 ) -> ModalModel:
     """Identify shapes and poles, and connect the host, if there is one, in its ``role``."""
     count, seed = mode_count(modes, data), check_count("seed", seed, minimum=0)
+    role = role or (adapter.role if adapter else "forcing")
     for name, value, allowed in ("role", role, get_args(Role)), ("form", form, get_args(Form)):
         if value not in allowed:
             raise InputError(f"{name} is {value!r}. Pass one of {allowed}.")

@@ -1,5 +1,6 @@
 """Turn what users pass into checked tensors."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ def as_trajectories(name: str, given: Any) -> list[Tensor]:
 def as_times(given: Any) -> Tensor:
     """Strictly rising times, ``(time,)``, in float64."""
     t = as_tensor("t", given, integers=torch.float64)
+    t = t[:, 0] if t.ndim == 2 and t.shape[1] == 1 else t
     if t.ndim != 1 or not len(t):
         raise InputError(f"t has shape {tuple(t.shape)}. Pass one time per frame, as (time,).")
     rising = t.diff(prepend=t.new_tensor([-torch.inf])) > 0
@@ -55,9 +57,12 @@ def as_tensor(name: str, given: Any, integers: torch.dtype = torch.float32) -> T
         tensor = given.detach().cpu()
     else:
         array = np.asanyarray(given) if not isinstance(given, list) else _stacked(name, given)
+        if array.dtype.kind == "O":
+            with suppress(TypeError, ValueError):
+                array = array.astype(float)
         if array.dtype.kind not in "biufc":
             raise InputError(
-                f"{name} has dtype {array.dtype}. Pass numbers; give dates as elapsed time."
+                f"{name} has dtype {array.dtype}. Pass numbers, with any dates in seconds."
             )
         if isinstance(array, np.ma.MaskedArray):
             array = np.where(array.mask, np.nan, array.data)

@@ -49,6 +49,7 @@ class Trajectories:
                     f"t has {len(clock)} entries but {name} has {len(frames)} frames. "
                     "Pass one time per frame, with time on the first axis"
                     + (", and several trajectories as a list: list(values)." if batched else ".")
+                    + (" A list is read as several trajectories." if is_list(values) else "")
                 )
             observed.append(~frames.isnan().reshape(len(frames), -1).all(1))
             if (count := int(observed[-1].sum())) < 2:

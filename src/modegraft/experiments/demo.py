@@ -143,7 +143,8 @@ def compare_bottleneck(seed: int, steps: int) -> tuple[Comparison, Section]:
         result.title,
         "Advection-diffusion at a speed that varies in space, with 1% noise. Each model trains for "
         f"{seconds:.0f} s on 20-step trajectories. Errors are relative, on 16 held-out "
-        "trajectories, for one seed. The system is linear, which suits the bottleneck.",
+        "trajectories, for one seed. The system is linear, which suits the bottleneck. Its error "
+        "rises after step 20, when the waves reach shapes that no training frame showed.",
         [
             plot_errors(errors),
             plot_poles(modes),

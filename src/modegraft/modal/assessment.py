@@ -70,6 +70,9 @@ def assess(fit: Fit) -> Assessment:
     # Slow modes lean on one another, so if one of them is a guess none can be continued.
     held = slow & guessed.any() & (not len(modes.gains)) & (len(modes.amplitudes) == 1)
 
+    frames = len(fit.series.rows)
+    unchecked = frames < 2 * modes.states + 6 and modes.noise > 1e-10 * fit.series.variance
+
     doubts = {
         "barely above the noise near its frequency": fit.removal_costs() < chance_gain(fit) * noise,
         "a broad background under sharper modes": covers.any(1) & inexact,
@@ -79,7 +82,8 @@ def assess(fit: Fit) -> Assessment:
         & (pulled > (4 * errors.real).clamp(min=0.02 / span)),
         "dies within two frames": decay > 1.5,
         "at the Nyquist frequency": frequency > math.pi - 1 / span,
-        "its pole is poorly determined": vague > 0.1,
+        "its pole is poorly determined": (vague > 0.1) | (errors.imag > 0.1 * frequency),
+        "too few frames to check it": torch.full_like(oscillates, unchecked),
         "faint and undamped while the rest decays, like interference": stray,
     }
     notes = ["; ".join(text for text, on in doubts.items() if on[i]) for i in range(len(modes))]

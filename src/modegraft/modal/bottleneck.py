@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from modegraft.data.arrays import as_times
+from modegraft.data.arrays import as_tensor, as_times
 from modegraft.errors import InputError, check_count
 from modegraft.modal.amplitudes import normal_equations, to_complex, to_real
 from modegraft.modal.direct import DirectFit, fit_features
@@ -168,6 +168,9 @@ class ModalBottleneck(nn.Module):
             t: ``(time,)``.
             inputs: ``(batch, time, channels)``, if the bottleneck has any.
         """
+        start = start if _is_real(start) else as_tensor("start", start)
+        if not (inputs is None or _is_real(inputs)):
+            inputs = as_tensor("inputs", inputs)
         times = as_times(t).to(start.device)
         features, channels = self.feedthrough.shape
         if start.ndim != 3 or start.shape[2] != features or not 0 < start.shape[1] <= len(times):
@@ -277,6 +280,10 @@ class ModalBottleneck(nn.Module):
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
         return super()._apply(keeping_dtype, recurse)
+
+
+def _is_real(given: object) -> bool:
+    return isinstance(given, Tensor) and given.is_floating_point()
 
 
 def _parameter(values: Tensor) -> nn.Parameter:

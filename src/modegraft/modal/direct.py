@@ -1,5 +1,6 @@
 """The direct fit: trajectories to a basis and its modes, with no gradient descent."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from modegraft.data.grid import Grid
+from modegraft.data.screening import screened
 from modegraft.data.trajectories import Trajectories
-from modegraft.errors import InputError, check_count
+from modegraft.errors import InputError, ModegraftWarning, check_count
 from modegraft.modal.assessment import Assessment, assess
 from modegraft.modal.basis import Basis
 from modegraft.modal.drift import Drift
@@ -68,6 +70,7 @@ def fit_state(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
 
 def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
     """Modes of free or forced linear motion, whose state may be only partly observed."""
+    data = screened(data)
     rows, missing = interpolated(data, grid)
     weights = _entry_weights(data, grid, missing)
     if grid.coords is None:
@@ -86,7 +89,7 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
     fit = identify(series, count)
     # Only the values can tell whether uneven stamps are rounding or the true times.
     if even is not None:
-        stamped = replace(fit.series, ticks=data.clock()[0] * data.step / even.step)
+        stamped = fit.series.at(data.clock()[0][series.valid] * data.step / even.step)
         if refine(stamped, fit.modes, STABLE, iterations=5).cost < fit.cost - 4 * fit.modes.noise:
             basis, series = reduced(data)
             fit = identify(series, count)
@@ -101,7 +104,7 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
                 fit = solve_shapes(fit.series, fit.modes[kept])
             rows, earlier = refilled(rows, missing, fit), rows
             basis, series = reduced(data)
-            coloured = replace(series, memory=fit.series.memory)
+            coloured = replace(fit.series.with_rows(series.rows), memory=fit.series.memory)
             fit = reweighed(refine(coloured, fit.modes, STABLE, iterations=3))
             change = float(((rows - earlier) / scale).square().mean())
             if round_ >= 2 and change < 1e-4 * fit.modes.noise / len(rows) ** 0.5:
@@ -109,6 +112,9 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
         states, fit = fit.modes.states, identify(series, count)
         if fit.modes.states <= states:
             break
+    if not len(fit.modes):
+        message = "No mode stands out from the noise, so the model is the static field alone."
+        warnings.warn(message, ModegraftWarning, stacklevel=2)
     _mark_unknown(basis, missing)
     found = DirectFit(data, basis, fit.series, fit.modes, assess(fit))
     if fit.modes.noise > EXACT * fit.series.variance:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from modegraft.modal.assessment import FALSE_ALARMS, chance_gain
+from modegraft.modal.assessment import FALSE_ALARMS, assess, chance_gain
 from modegraft.modal.drift import MIN_MEMORY, noise_memory
 from modegraft.modal.growth import refuse_growth
 from modegraft.modal.merging import merged
@@ -26,6 +26,8 @@ EXACT = 1e-11
 MEMORY_ROUNDS = 5
 LAX_ALARMS = 0.2
 LARGE_SHARE = 0.08
+MANY_SEQUENCES = 5
+GUESS_SHARE = 0.05
 
 
 def identify(series: Series, count: int | None = None) -> Fit:
@@ -34,6 +36,8 @@ def identify(series: Series, count: int | None = None) -> Fit:
     A delay embedding proposes modes, variable projection refines them, and those that explain no
     more than noise would are dropped. The residual is then searched in the same way.
     """
+    if (bursts := series.bursts()) is not None:
+        return _rejoined(identify(bursts, count), series)
     # Poles may grow during the search, or stable ones would imitate growth by cancelling.
     min_decay = -MAX_GROWTH / series.span
     fit = _searched(reweighed(solve_shapes(series, Modes.none(series))), min_decay, count)
@@ -48,11 +52,47 @@ def identify(series: Series, count: int | None = None) -> Fit:
     stable = refine(series, replace(fit.modes, poles=mirrored), STABLE)
     refuse_growth(fit, stable)
     fit = merged(refine(series, _pruned(stable, STABLE).modes, STABLE))
+    if len(series.values) >= MANY_SEQUENCES:
+        fit = _without_guesses(fit)
     while count is not None and len(fit.modes) > count:
         # Halving the excess lets the poles that stay take over from those that go.
         kept = fit.sifted(1e-9 * _limits(fit), (count + len(fit.modes)) // 2)
         fit = merged(refine(series, reweighed(fit).modes[kept], STABLE, iterations=15))
     return reweighed(fit)
+
+
+def _without_guesses(fit: Fit) -> Fit:
+    """Drop small modes that many sequences still cannot pin down.
+
+    They are no dynamics that the sequences share, but bend each one, as nonlinearity does.
+    """
+    series = fit.series
+    while len(fit.modes) > 1:
+        errors = assess(fit := reweighed(fit)).errors.abs()
+        guessed = errors > 0.1 * fit.modes.poles.abs().clamp(min=1 / series.span)
+        if not guessed.any():
+            break
+        dropped = fit.removal_costs().where(guessed, torch.inf).argmin()
+        trial = refine(series, fit.modes[torch.arange(len(errors)) != dropped], STABLE)
+        if trial.cost > GUESS_SHARE * float(series.split_rows[1].square().sum()):
+            break
+        fit = trial
+    return fit
+
+
+def _rejoined(apart: Fit, series: Series) -> Fit:
+    """Carry each mode's phase across the gaps, if that fits about as well as leaving it free.
+
+    Searching across a long gap would find the frequencies that slip by whole cycles in it.
+    """
+    opening = apart.series.owners[series.row_ticks == 0]
+    series = replace(series, memory=apart.series.memory)
+    joined = refine(
+        series, replace(apart.modes, amplitudes=apart.modes.amplitudes[opening]), STABLE
+    )
+    allowed = apart.modes.noise * (3 * apart.modes.states * len(apart.series.values) + 20)
+    exact = 100 * EXACT * series.variance * series.rows.numel()
+    return reweighed(joined) if joined.cost < apart.cost + max(allowed, exact) else apart
 
 
 def _searched(fit: Fit, min_decay: float, count: int | None) -> Fit:

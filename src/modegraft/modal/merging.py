@@ -12,7 +12,7 @@ from modegraft.modal.varpro import Fit, refine
 
 MAX_LOSS = 0.03
 SATELLITE_ENERGY = 1e-3
-SATELLITE_WIDTHS = 5
+SATELLITE_WIDTHS = 10
 
 
 def merged(fit: Fit) -> Fit:
@@ -29,22 +29,21 @@ def merged(fit: Fit) -> Fit:
 
 
 def _candidates(fit: Fit, inexact: bool) -> list[list[int]]:
-    """Pairs of sharp modes that overlap, nearest first, each with its stronger mode first."""
+    """Pairs of sharp modes that overlap, each with its stronger mode first."""
     modes, poles = fit.modes, fit.modes.poles
     if len(modes) < 2:
         return []
     width, energy = -poles.real + 1 / fit.series.span, mode_energy(fit.histories, modes.mixing)
-    distance = (poles.imag - poles.imag[:, None]).abs() / (width + width[:, None])
-    sharp = poles.imag > 20 * width
-    comparable = (width < 6 * width[:, None]) & (width[:, None] < 6 * width)
-    if inexact:
-        satellite = energy < SATELLITE_ENERGY * energy[:, None]
-        close = distance < torch.where(satellite, SATELLITE_WIDTHS, 1)
-    else:
-        alike = mac(modes.mixing.T, modes.mixing.T) > 0.95
-        close = (distance < 1) & alike & (len(modes.mixing) > 2)
-    close &= comparable & sharp & sharp[:, None] & (energy < energy[:, None])
-    return close.nonzero()[distance[close].argsort()].tolist()
+    apart, sharp = (poles.imag - poles.imag[:, None]).abs(), poles.imag > 20 * width
+    distance = apart / (width + width[:, None])
+    comparable = sharp & (width < 6 * width[:, None]) & (width[:, None] < 6 * width)
+    alike = (mac(modes.mixing.T, modes.mixing.T) > 0.95) & (len(modes.mixing) > 2)
+    satellite = (energy < SATELLITE_ENERGY * energy[:, None]) & inexact
+    satellite &= apart < SATELLITE_WIDTHS * width[:, None]
+    close = ((distance < 1) & comparable & (alike | inexact)) | satellite
+    close &= sharp[:, None] & (energy < energy[:, None])
+    # Satellites go first, before they swell with what another merge leaves over.
+    return close.nonzero()[distance.masked_fill(satellite, -1)[close].argsort()].tolist()
 
 
 def _joined(fit: Fit, pair: list[int]) -> Fit | None:

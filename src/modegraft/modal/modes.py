@@ -78,7 +78,9 @@ class Modes:
         states = to_real(self.histories(series))
         moment = states.T @ (states * weights) / weights.sum()
         power = moment.diagonal().reshape(2, len(self)).sum(0).repeat(2)
-        return moment + (1e-2 * power + 1e-12 * power.sum() + 1e-100).diag()
+        # Room for unusual starts is in proportion to the data, not to modes that cancel.
+        largest = series.variance * len(self.mixing) / self.mixing.abs().square().sum(0).repeat(2)
+        return moment + (1e-2 * power.minimum(largest) + 1e-12 * power.sum() + 1e-100).diag()
 
     def _by_mode(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("poles", "mixing", "amplitudes", "gains")}

@@ -8,6 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+LONG_GAP = 20
+
 
 @dataclass(frozen=True)
 class Series:
@@ -39,6 +41,23 @@ class Series:
     def with_rows(self, rows: Tensor) -> Series:
         """Other values at the same times, with white noise."""
         return replace(self, values=padded(rows, self.valid), memory=0.0)
+
+    def at(self, ticks: Tensor) -> Series:
+        """The same values at other ticks ``(frames,)``, counted from each sequence's first."""
+        ticks = padded(ticks[:, None], self.valid)[..., 0]
+        return replace(self, ticks=((ticks - ticks[:, :1]) * self.valid).cummax(1).values)
+
+    def bursts(self) -> Series | None:
+        """The runs between long gaps as sequences of their own, if there are such gaps."""
+        first = self.row_ticks == 0
+        gaps = self.row_ticks.diff(prepend=self.row_ticks[:1])
+        begins = first | (gaps > max(LONG_GAP, self.valid.shape[1] / 10))
+        lengths = begins.cumsum(0).bincount()[1:]
+        if torch.equal(begins, first) or lengths.median() < 8 or self.inputs.shape[2]:
+            return None
+        valid = torch.arange(int(lengths.max())) < lengths[:, None]
+        apart = Series.from_rows(self.rows, valid.double(), valid, self.rows[:, :0], self.coverage)
+        return apart.at(self.row_ticks)
 
     @cached_property
     def rows(self) -> Tensor:

@@ -107,6 +107,8 @@ class ObservabilityRegularizer:
             t: ``(time,)``.
             inputs: ``(batch, time, *frame)``, the data that each state was computed from.
         """
+        if not isinstance(states, Tensor) or not isinstance(inputs, Tensor | None):
+            raise InputError("states or inputs is not a tensor. Pass tensors, for the gradient.")
         if states.ndim < 3 or not states.numel() or (t is not None and len(t) != states.shape[1]):
             raise InputError(
                 f"states has shape {tuple(states.shape)}. "

@@ -116,7 +116,7 @@ def train(model: ModalModel, data: Trajectories, steps: int, seed: int) -> None:
                 devices=1 if device.index is None else [device.index],
                 max_steps=steps,
                 limit_train_batches=steps,
-                callbacks=[TQDMProgressBar(refresh_rate=10)],
+                callbacks=[TQDMProgressBar(refresh_rate=VALIDATE_EVERY)],
                 logger=False,
                 enable_checkpointing=False,
                 enable_model_summary=False,
