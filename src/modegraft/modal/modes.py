@@ -50,7 +50,9 @@ class Modes:
 
     def __add__(self, other: Modes) -> Modes:
         theirs = other._by_mode()
-        parts = {name: torch.cat([x, theirs[name]], dim=-1) for name, x in self._by_mode().items()}
+        parts: dict[str, Any] = {
+            name: torch.cat([x, theirs[name]], dim=-1) for name, x in self._by_mode().items()
+        }
         return replace(self, **parts)
 
     @property
