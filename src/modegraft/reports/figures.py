@@ -18,7 +18,7 @@ def plot_errors(errors: Mapping[str, Tensor]) -> Figure:
         axes.semilogy(range(1, len(curve)), curve[1:], label=name)
     axes.set(title="Error against horizon", xlabel="steps ahead", ylabel="relative error")
     axes.grid(alpha=0.3, which="both")
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small")
     return figure
 
 
@@ -30,7 +30,7 @@ def plot_sweep(sizes: DataFrame) -> Figure:
         axes.semilogy([f"{radius:g}" for radius in sizes.index], sizes[name], "o-", label=name)
     axes.set(title="Divergence", xlabel="spectral radius", ylabel="final size over first size")
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small")
     return figure
 
 
