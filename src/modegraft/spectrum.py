@@ -41,6 +41,12 @@ class Spectrum:
         return torch.complex(self.eigenvalues.abs().clamp(min=1e-8).log(), self.eigenvalues.angle())
 
     @property
+    def pole_errors(self) -> Tensor:
+        """Complex: the standard errors of the poles' real and imaginary parts, per step."""
+        errors = self.errors / self.eigenvalues.abs().clamp(min=1e-8)
+        return torch.complex(errors, errors * (self.poles.imag > 0))
+
+    @property
     def energy(self) -> Tensor:
         """The mean square ``(modes,)`` that each mode adds to the features."""
         return self.shapes.abs().square().sum(0) / (1 + (self.eigenvalues.imag > 0))

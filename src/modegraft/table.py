@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,6 +18,12 @@ def table_order(poles: Tensor) -> Tensor:
     """Indices by rising frequency, and by rising decay rate among equal frequencies."""
     by_decay = (-poles.real).argsort(stable=True)
     return by_decay[poles.imag[by_decay].argsort(stable=True)]
+
+
+def doubt_notes(doubts: Mapping[str, Tensor]) -> list[str]:
+    """Each mode's note: the doubts whose mask ``(modes,)`` is true for it."""
+    masks = zip(*(mask.tolist() for mask in doubts.values()), strict=True)
+    return ["; ".join(compress(doubts, mask)) for mask in masks]
 
 
 def modal_table(

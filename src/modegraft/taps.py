@@ -99,16 +99,22 @@ def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Iterat
 
 
 @contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Run ``module`` without gradients, dropout or updates to its running statistics."""
+def restoring_modes(module: nn.Module) -> Iterator[None]:
+    """Afterwards, put each part of ``module`` back in the mode it had: training or evaluation."""
     flags = {part: part.training for part in module.modules()}
-    module.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         for part, flag in flags.items():
             part.training = flag
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Run ``module`` without gradients, dropout or updates to its running statistics."""
+    with restoring_modes(module), torch.no_grad():
+        module.eval()
+        yield
 
 
 class _Hook:

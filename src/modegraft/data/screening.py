@@ -61,8 +61,8 @@ def _onset(rows: Tensor) -> int:
 
 def _glitches(rows: Tensor) -> Tensor:
     """Indices ``(any, 2)`` of the rare lone values that dwarf the rest of their sensor's."""
-    spread = rows.nan_to_num().std(0)
-    reach = rows.nan_to_num().aminmax(dim=0)
+    filled = rows.nan_to_num()
+    spread, reach = filled.std(0), filled.aminmax(dim=0)
     suspects = (reach.max - reach.min > 0.5 * len(rows) ** 0.5 * spread).nonzero()[:, 0]
     size = (rows[:, suspects] - rows[:, suspects].nanmedian(0).values).abs().nan_to_num().T
     if not size.numel() or len(rows) < 20:

@@ -86,11 +86,11 @@ def run(structure: Structure, noise: float, seed: int, steps: int) -> dict[str, 
         model = make()
         seconds = time.perf_counter() - began
         forecast = partial(_forecast, t=t, start=start)
-        last = slice(-HORIZON, None)
+        ahead, last = forecast(model), slice(-HORIZON, None)
         results[name] = {
             "seconds": seconds,
-            "error": float((forecast(model) - truth)[:, last].norm() / truth[:, last].norm()),
-            "curve": error_by_step(forecast(model), truth).tolist(),
+            "error": float((ahead - truth)[:, last].norm() / truth[:, last].norm()),
+            "curve": error_by_step(ahead, truth).tolist(),
             "sweep": [_peak(forecast(_with_radius(model, r)), start) for r in RADII],
         } | (_modal_figures(model, structure) if isinstance(model, ModalModel) else {})
         return model

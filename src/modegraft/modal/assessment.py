@@ -10,6 +10,7 @@ from modegraft.modal.amplitudes import to_complex
 from modegraft.modal.modes import mode_energy
 from modegraft.modal.periodogram import NEAR_BAND, WIDE_BAND, is_inexact, local_noise
 from modegraft.modal.varpro import Fit, free_unknowns
+from modegraft.table import doubt_notes
 
 FALSE_ALARMS = 1e-3
 FAINT = 0.01
@@ -86,8 +87,7 @@ def assess(fit: Fit) -> Assessment:
         "too few frames to check it": torch.full_like(oscillates, unchecked),
         "faint and undamped while the rest decays, like interference": stray,
     }
-    notes = ["; ".join(text for text, on in doubts.items() if on[i]) for i in range(len(modes))]
-    return Assessment(errors, notes, torch.where(held, span, math.inf))
+    return Assessment(errors, doubt_notes(doubts), torch.where(held, span, math.inf))
 
 
 def _pole_errors(fit: Fit, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -82,7 +82,7 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
     def reduced(data: Trajectories) -> tuple[Basis, Series]:
         most = max(FREE_RANK, 2 * (count or 0))
         basis = principal_basis(rows, data.frame, grid, weights, scale, most, tolerance=1e-6)
-        return basis, replace(series_of(data, basis, rows), coverage=coverage)
+        return basis, series_of(data, basis, rows, coverage)
 
     even = data.evened()
     basis, series = reduced(even or data)
@@ -91,7 +91,7 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
     if even is not None:
         stamped = fit.series.at(data.clock()[0][series.valid] * data.step / even.step)
         if refine(stamped, fit.modes, STABLE, iterations=5).cost < fit.cost - 4 * fit.modes.noise:
-            basis, series = reduced(data)
+            series = series_of(data, basis, rows, coverage)
             fit = identify(series, count)
         else:
             data = even
@@ -138,11 +138,12 @@ def fit_features(values: Any, t: Any, modes: int | str, inputs: Any) -> DirectFi
     return replace(found, modes=replace(found.modes, mixing=mixing, static=static, noise=noise))
 
 
-def series_of(data: Trajectories, basis: Basis, rows: Tensor) -> Series:
+def series_of(data: Trajectories, basis: Basis, rows: Tensor, coverage: float = 1.0) -> Series:
     """Complete ``rows`` in the coefficients of ``basis``, with standardized inputs."""
     coefficients = basis.project(basis.standardize(rows.reshape(-1, *data.frame)).nan_to_num())
     mean, spread = data.input_units
-    return Series.from_rows(coefficients, *data.clock(), (torch.cat(data.inputs) - mean) / spread)
+    inputs = (torch.cat(data.inputs) - mean) / spread
+    return Series.from_rows(coefficients, *data.clock(), inputs, coverage)
 
 
 def _unbroken(data: Trajectories, missing: Tensor) -> int:

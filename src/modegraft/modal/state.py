@@ -39,10 +39,9 @@ def state_modes(series: Series, count: int | None) -> tuple[Modes, Assessment]:
         static=(spectrum.mean + (spectrum.shapes @ rest).real)[None],
         noise=NOISE_FLOOR * series.variance,
     )
-    errors = spectrum.errors / spectrum.eigenvalues.abs().clamp(min=1e-8)
     linear = spectrum.residuals < MAX_UNEXPLAINED * (1 - spectrum.eigenvalues).abs()
     notes = ["" if ok else "the pole explains little of this mode's motion" for ok in linear]
-    return modes, Assessment(torch.complex(errors, errors * (poles.imag > 0)), notes)
+    return modes, Assessment(spectrum.pole_errors, notes)
 
 
 def _tempered(now: Tensor, later: Tensor) -> Tensor:

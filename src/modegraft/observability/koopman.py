@@ -12,7 +12,7 @@ from modegraft.observability.dictionaries import Dictionary, anchors_of, lift
 from modegraft.observability.reduction import finite
 from modegraft.observability.replay import Pairs
 from modegraft.spectrum import Spectrum, edmd
-from modegraft.table import modal_table
+from modegraft.table import doubt_notes, modal_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -102,11 +102,9 @@ def mode_table(modes: Modes | None, pairs: Pairs, count: int | None) -> DataFram
         "changes when resampled": modes.stability(pairs) < STABLE,
         "repeats another mode": modes.gaps() < DUPLICATE_GAP,
     }
-    poles = spectrum.poles[:count] / pairs.lag
-    errors = (spectrum.errors / spectrum.eigenvalues.abs().clamp(min=1e-8))[:count] / pairs.lag
     return modal_table(
-        poles,
+        spectrum.poles[:count] / pairs.lag,
         spectrum.energy[:count],
-        errors=torch.complex(errors, errors * (poles.imag > 0)),
-        notes=["; ".join(n for n in doubts if doubts[n][i]) for i in range(len(poles))],
+        errors=spectrum.pole_errors[:count] / pairs.lag,
+        notes=doubt_notes(doubts)[:count],
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 from modegraft.data.trajectories import Trajectories
 from modegraft.modal.basis import NetworkBasis
 from modegraft.model import ENCODER_FRAMES, ModalModel
-from modegraft.taps import evaluating
+from modegraft.taps import evaluating, restoring_modes
 from modegraft.training.windows import Batch, Windows
 
 DEFAULT_STEPS = 1500
@@ -107,9 +107,9 @@ def train(model: ModalModel, data: Trajectories, steps: int, seed: int) -> None:
     least = 1 if model.bottleneck.encoder is None else model.bottleneck.encoder.frames
     task = Task(model, Windows(data, True, least).spread(64, validation), steps)
     device = model.basis.mean.device
-    flags = {part: part.training for part in model.modules()}
+    gpus = [device] if device.type == "cuda" else []
     try:
-        with _quiet(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with _quiet(), restoring_modes(model), torch.random.fork_rng(devices=gpus):
             torch.manual_seed(seed)
             trainer = pl.Trainer(
                 accelerator=device.type,
@@ -127,8 +127,6 @@ def train(model: ModalModel, data: Trajectories, steps: int, seed: int) -> None:
         model.zero_grad()
         if isinstance(model.basis, NetworkBasis):
             model.remember(data)
-        for part, flag in flags.items():
-            part.training = flag
 
 
 @contextmanager
