@@ -144,7 +144,7 @@ def compare_bottleneck(seed: int, steps: int) -> tuple[Comparison, Section]:
         "Advection-diffusion at a speed that varies in space, with 1% noise. Each model trains for "
         f"{seconds:.0f} s on 20-step trajectories. Errors are relative, on 16 held-out "
         "trajectories, for one seed. The system is linear, which suits the bottleneck. Its error "
-        "rises after step 20, when the waves reach shapes that no training frame showed.",
+        "rises for a while after step 20, where the training trajectories end.",
         [
             plot_errors(errors),
             plot_poles(modes),
