@@ -25,11 +25,17 @@ class AdapterOptions:
         root: The user's model. The module offered to a plugin is this or lies inside it.
         site: The dotted name that the user gave for the offered module, if any.
         transition: The user's z to T(z), which replaces the adapter's.
+        time: What time is for an operator: ``"calls"``, ``"channels"`` or ``"axis"``.
+        processor: What the user's trainer applies around the model, such as normalisers.
+        coords: The points that the user gave to ``wrap``, ``(points, dim)``.
     """
 
     root: nn.Module
     site: str | None = None
     transition: Transition | None = None
+    time: str = "calls"
+    processor: Any = None
+    coords: Tensor | None = None
 
 
 class Adapter(ABC):
@@ -37,6 +43,9 @@ class Adapter(ABC):
 
     role: Role = "forcing"
     """What a wrapped host does, unless the user says otherwise."""
+
+    complex: bool = False
+    """Whether it takes complex data. Its frames here have a last axis of the two parts."""
 
     def __init__(self, host: nn.Module, options: AdapterOptions) -> None:
         self.host = host

@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 
 from modegraft.adapter import AdapterOptions, Role
+from modegraft.data.arrays import as_coords
+from modegraft.data.labels import Labels
 from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError, check_count
 from modegraft.graft import Graft
@@ -20,7 +22,9 @@ def attach(
     method: str = "observability",
     *,
     site: str | None = None,
+    time: str = "calls",
     transition: Transition | None = None,
+    processor: Any = None,
     **options: Any,
 ) -> Graft:
     """Attach a method to a model in place. Its outputs, class and checkpoint keys do not change.
@@ -30,6 +34,9 @@ def attach(
         method: The name of an installed method.
         site: The dotted name of the submodule to tap. A plain module's output is read as
             ``(batch, time, *latent)``.
+        time: What time is for an operator: repeated ``"calls"``, frames stacked as
+            ``"channels"``, or its first grid ``"axis"``.
+        processor: A neuraloperator data processor, whose normalisers lie between two steps.
         transition: z to T(z) on ``(batch, *latent)``, where the adapter cannot supply it.
         **options: The method's, with ``None`` for a default. Those of ``"observability"``, such
             as ``total_steps`` and ``weight``, are the arguments of ``ObservabilityRegularizer``.
@@ -40,11 +47,14 @@ def attach(
     try:
         signature.bind(None, **options)
     except TypeError as error:
-        known = ", ".join(["site", "transition", *list(signature.parameters)[1:]])
+        known = ", ".join(
+            ["site", "time", "transition", "processor", *list(signature.parameters)[1:]]
+        )
         raise InputError(f"{method!r} {error}. Its options are: {known}.") from None
     if not (transition is None or callable(transition)):
         raise InputError(f"transition is {transition!r}. Pass a function from z to T(z).")
-    return factory(registry().adapter(AdapterOptions(model, site, transition)), **options)
+    adapter = registry().adapter(AdapterOptions(model, site, transition, time, processor))
+    return factory(adapter, **options)
 
 
 def wrap(
@@ -56,6 +66,8 @@ def wrap(
     weights: Any = None,
     modes: int | str = "auto",
     role: Role | None = None,
+    time: str = "calls",
+    processor: Any = None,
     seed: int = 0,
 ) -> ModalModel:
     """Put a host inside a modal bottleneck that starts from the data.
@@ -74,12 +86,14 @@ def wrap(
         role: ``"forcing"`` calls the host at every step, and suits nonlinear dynamics.
             ``"encoder"`` calls it once, and the modes then decay freely. By default a
             recurrent layer encodes, and other hosts force.
+        time: See ``attach``.
+        processor: See ``attach``.
         seed: For the weights that are added around the host.
     """
     if host is None:
         raise InputError("wrap needs a host. To find modes without one, call fit(values, t).")
-    data = Trajectories.read(values, t)
-    return _start(data, host, coords=coords, weights=weights, modes=modes, role=role, seed=seed)
+    options = {"coords": coords, "weights": weights, "modes": modes, "role": role, "seed": seed}
+    return _start(values, t, None, host, time, processor, **options)[0]
 
 
 def fit(
@@ -95,6 +109,8 @@ def fit(
     *,
     role: Role | None = None,
     form: Form = "default",
+    time: str = "calls",
+    processor: Any = None,
 ) -> ModalModel:
     """Fit damped modes to data. With a host, ``wrap`` it and train both, the host in place.
 
@@ -108,9 +124,8 @@ def fit(
     """
     if steps is not None:
         steps = check_count("steps", steps, minimum=0)
-    data = Trajectories.read(values, t, inputs)
     options = {"coords": coords, "weights": weights, "modes": modes, "role": role, "form": form}
-    model = _start(data, host, seed=seed, **options)
+    model, data = _start(values, t, inputs, host, time, processor, seed=seed, **options)
     if (host is not None or form == "reference") and steps != 0:
         from modegraft.training.fit import DEFAULT_STEPS, train
 
@@ -118,8 +133,24 @@ def fit(
     return model
 
 
-def _start(data: Trajectories, host: nn.Module | None, **options: Any) -> ModalModel:
+def _start(
+    values: Any,
+    t: Any,
+    inputs: Any,
+    host: nn.Module | None,
+    time: str,
+    processor: Any,
+    **options: Any,
+) -> tuple[ModalModel, Trajectories]:
     if isinstance(host, ModalModel):
         raise InputError("This model is already wrapped. Pass its .host, or train it as it is.")
-    adapter = None if host is None else registry().adapter(AdapterOptions(host))
-    return registry().method("modal")(adapter, data=data, **options)
+    labels, values, t = Labels.read(values, t)
+    data, adapter = Trajectories.read(values, t, inputs), None
+    if host is not None:
+        coords = None if options["coords"] is None else as_coords(options["coords"])
+        adapter = registry().adapter(AdapterOptions(host, None, None, time, processor, coords))
+    if labels.complex and not (adapter and adapter.complex):
+        raise InputError("values is complex. Pass real and imaginary parts as two channels.")
+    model = registry().method("modal")(adapter, data=data, **options)
+    model.labels = labels
+    return model, data

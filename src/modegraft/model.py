@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from modegraft.data.arrays import as_inputs, as_times, as_trajectories, is_list
+from modegraft.data.labels import Labels
 from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError
 from modegraft.hosting import HostLink
@@ -47,6 +48,7 @@ class ModalModel(nn.Module):
         self.link: HostLink | None = None
         self.loop: ClosedLoop | None = None
         self.record: Record | None = None
+        self.labels = Labels()
         self._penalty: Tensor | None = None
         self.register_buffer("energy", torch.zeros(len(assessment.notes), dtype=torch.float64))
 
@@ -73,7 +75,7 @@ class ModalModel(nn.Module):
             self.energy.new_zeros(()).float() if latest is None else PENALTY_WEIGHT * latest.float()
         )
 
-    def forecast(self, t: Any, start: Any = None, coords: Any = None, inputs: Any = None) -> Tensor:
+    def forecast(self, t: Any, start: Any = None, coords: Any = None, inputs: Any = None) -> Any:
         """One frame for each time in ``t``, detached and in the data's units.
 
         Args:
@@ -87,13 +89,14 @@ class ModalModel(nn.Module):
         Returns:
             ``(time, *frame)``, or ``(batch, time, *frame)`` for a list of starts.
         """
-        times = as_times(t).to(self.energy.device)
-        starts = None if start is None else as_trajectories("start", start)
+        times = as_times(self.labels.clock(t)).to(self.energy.device)
+        starts = None if start is None else as_trajectories("start", self.labels.plain(start))
         forcing = self._read_inputs(inputs, len(times), starts)
         with evaluating(self):
             target = self.basis if coords is None else self.basis.at(coords)
             if starts is None:
-                return target.frames(self._resume(times, None if forcing is None else forcing[0]))
+                resumed = self._resume(times, None if forcing is None else forcing[0])
+                return self.labels.dress(target.frames(resumed), t, coords)
             source = target if starts[0].shape[1:] != self.basis.frame else self.basis
             _check_starts(starts, source.frame, len(times))
             ticks = ((times - times[0]) / self.step)[None]
@@ -103,7 +106,8 @@ class ModalModel(nn.Module):
                 frames = torch.stack([starts[i] for i in group]).to(times.device)
                 drive = None if forcing is None else forcing[group]
                 result[group] = self.rollout(frames, ticks, drive, source)
-            return target.frames(result if is_list(start) else result[0])
+            result = target.frames(result if is_list(start) else result[0])
+            return self.labels.dress(result, t, coords)
 
     def modes(self) -> DataFrame:
         """The modal table, by rising frequency in cycles per unit of ``t``."""
@@ -113,7 +117,7 @@ class ModalModel(nn.Module):
         )
 
     @torch.no_grad()
-    def shapes(self, coords: Any = None) -> Tensor:
+    def shapes(self, coords: Any = None) -> Any:
         """Complex ``(modes, *frame)``, rows as in ``modes()``, on the fitted points or ``coords``.
 
         Each has unit norm under the quadrature weights, and is as nearly real as it can be.
@@ -123,7 +127,8 @@ class ModalModel(nn.Module):
         factors = normalisers(self.basis.shapes(mixing), weights)
         target = self.basis if coords is None else self.basis.at(coords)
         shapes = target.shapes(mixing * factors).where(~target.mean.isnan(), torch.nan)
-        return shapes.reshape(len(shapes), *target.frame).to(target.mean.dtype.to_complex())
+        shapes = shapes.reshape(len(shapes), *target.frame).to(target.mean.dtype.to_complex())
+        return self.labels.dress_shapes(shapes, coords)
 
     def rollout(
         self, start: Tensor, ticks: Tensor, inputs: Tensor | None = None, basis: Basis | None = None
