@@ -28,6 +28,7 @@ class AdapterOptions:
         time: What time is for an operator: ``"calls"``, ``"channels"`` or ``"axis"``.
         processor: What the user's trainer applies around the model, such as normalisers.
         coords: The points that the user gave to ``wrap``, ``(points, dim)``.
+        frame: The shape of one frame of the data in ``wrap`` and ``fit``. ``None`` in ``attach``.
     """
 
     root: nn.Module
@@ -36,6 +37,7 @@ class AdapterOptions:
     time: str = "calls"
     processor: Any = None
     coords: Tensor | None = None
+    frame: tuple[int, ...] | None = None
 
 
 class Adapter(ABC):
@@ -80,6 +82,10 @@ class Adapter(ABC):
         if not isinstance(given, Tensor):
             raise InputError("The call has no frames. Pass a tensor first, or as x=.")
         return rollout(given, None)[:, -1]
+
+    def trajectory(self, rollout: Rollout, x: Tensor, t_span: Tensor) -> Tensor:
+        """Answer ``trajectory``: ``(batch, *frame)`` to ``(time, batch, *frame)``."""
+        return rollout(x, t_span).transpose(0, 1)
 
     def observe(self, frames: Tensor, t: Tensor) -> None:  # noqa: B027
         """Be told of a wrapped model's rollout ``(batch, time, *frame)`` at times ``t``."""

@@ -1,7 +1,7 @@
 """Latent trajectories, as adapters hand them to methods."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from einops import rearrange
@@ -28,6 +28,9 @@ class Latents:
         solved: Whether each trajectory follows from its first state alone, as an ODE's does.
         recurrent: Whether the states are the memory of a recurrent layer.
         inputs: ``(batch, time, *frame)``, the data that each state was computed from.
+        density: For a field, the share of the domain at each index of its first space axis, where
+            that is not even. Points are sampled in proportion.
+        source: Which host of a stack they are from.
     """
 
     states: Tensor
@@ -39,13 +42,19 @@ class Latents:
     solved: bool = False
     recurrent: bool = False
     inputs: Tensor | None = None
+    density: Tensor | None = None
+    source: str = ""
 
     def vectors(self, states: Tensor) -> Tensor:
         """Lay out ``(batch, time, *latent)`` as real vectors ``(samples, time, dim)``."""
         if self.field:
             per_axis = round(FIELD_POINTS ** (1 / (states.ndim - 3)))
             for axis, size in enumerate(states.shape[3:], start=3):
-                if size > per_axis:
+                if axis == 3 and self.density is not None:
+                    shares = (torch.arange(per_axis) + 0.5) / per_axis
+                    index = torch.searchsorted(self.density.cumsum(0) / self.density.sum(), shares)
+                    states = states.index_select(axis, index.to(states.device))
+                elif size > per_axis:
                     index = torch.arange(per_axis, device=states.device) * size // per_axis
                     states = states.index_select(axis, index)
             states = rearrange(states, "b t c ... -> (b ...) t c")
@@ -60,3 +69,24 @@ def frames_behind(states: Tensor, given: object) -> Tensor | None:
     return (
         given if given.ndim > 2 and given.shape[:2] == states.shape[:2] and given.numel() else None
     )
+
+
+def joined(passes: Sequence[Latents]) -> list[Latents]:
+    """``passes``, with the successive steps of a recurrent cell joined into trajectories."""
+    chains: list[list[Latents]] = []
+    ends: dict[int, list[Latents]] = {}
+    for one in passes:
+        # A step's ``before`` shares its memory with the states of the step that it continues.
+        chain = [] if one.before is None else ends.pop(one.before.data_ptr(), [])
+        if not chain:
+            chains.append(chain)
+        chain.append(one)
+        if one.recurrent:
+            ends[one.states.data_ptr()] = chain
+    return [chain[0] if len(chain) == 1 else _join(chain) for chain in chains]
+
+
+def _join(steps: list[Latents]) -> Latents:
+    given = [one.inputs for one in steps if one.inputs is not None]
+    inputs = torch.cat(given, 1) if len(given) == len(steps) else None
+    return replace(steps[0], states=torch.cat([one.states for one in steps], 1), inputs=inputs)
