@@ -96,6 +96,49 @@ def test_passes_from_before_an_optimiser_step_are_forgotten():
     assert model[0].weight.grad.abs().sum() > 0
 
 
+def by_data(model):
+    for weight in model.parameters():
+        weight.data -= 0.01 * weight.grad
+
+
+@pytest.mark.parametrize(
+    "step", [by_data, lambda m: torch.optim.Adam(m.parameters(), fused=True).step(), lambda m: None]
+)
+def test_spent_passes_are_forgotten_however_the_weights_move(step):
+    model, x = pipeline(), torch.randn(16, 6, 3)
+    graft = mg.attach(model, "observability", site="2")
+    for _ in range(3):
+        model(x).sum().backward()
+        step(model)
+    model(x)
+    assert len(graft.passes.waiting()) == 1
+    graft.penalty().backward()
+
+
+def test_the_penalty_can_follow_a_backward_pass_that_keeps_the_graph():
+    model, x = pipeline(), torch.randn(16, 6, 3)
+    graft = mg.attach(model, "observability", site="2")
+    model(x).sum().backward(retain_graph=True)
+    assert graft.penalty() > 0
+
+
+def test_a_step_of_lbfgs_sees_one_objective():
+    model, x, seen = pipeline(), torch.randn(16, 6, 3), []
+    graft = mg.attach(model, "observability", site="0", total_steps=6)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(x).square().mean() + graft.penalty()).backward()
+        seen.append(graft.metrics()["weight"])
+        return loss
+
+    optimizer.step(closure)
+    optimizer.step(closure)
+    closure()
+    assert seen == [1, 1, 1, 0.5, 0.5, 0.5, 0]
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_of_the_host_is_not_attached(clone):
     model, x = pipeline(), torch.randn(16, 6, 3)
@@ -112,7 +155,8 @@ def test_a_copy_of_the_host_is_not_attached(clone):
 def test_an_attached_host_can_be_collected():
     model = pipeline()
     mg.attach(model, "observability", site="0")
-    alive = weakref.ref(model)
+    model(torch.randn(16, 6, 3)).sum().backward()
+    alive = weakref.ref(model[0].weight)
     del model
     gc.collect()
     assert alive() is None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,14 +15,13 @@ from torch import Tensor
 
 from modegraft.adapter import Adapter
 from modegraft.errors import InputError, ModegraftWarning
-from modegraft.latents import Latents
+from modegraft.latents import Latents, Transition
 from modegraft.observability.regularizer import ObservabilityRegularizer
-from modegraft.taps import Tap, evaluating
+from modegraft.passes import Passes, line_search
+from modegraft.taps import Tap, restoring_modes
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-MAX_PASSES = 1024
 
 
 class Regularizer(Protocol):
@@ -47,12 +46,14 @@ class Graft:
     """Records a host's latent states and turns them into a penalty. Made by ``attach``.
 
     All of its state is kept here, so the host's outputs, class and checkpoint do not change.
+    It is also a ``regularizer`` for neuraloperator's ``Trainer``.
     """
 
     def __init__(self, name: str, adapter: Adapter, regularizer: Regularizer) -> None:
         self.name, self.adapter, self.regularizer = name, adapter, regularizer
-        self._passes: deque[Latents] = deque(maxlen=MAX_PASSES)
-        self._weights_version = 0
+        self.passes = Passes(adapter.host, adapter.options.root)
+        self._search, self._searched = line_search(), object()
+        self._loss: Tensor | None = None
         self._removed = False
         self._tap = Tap(name, adapter.host, adapter.options.root, self._record)
         try:
@@ -66,13 +67,14 @@ class Graft:
 
         Args:
             update: Whether this call is a step. ``False`` freezes the replay buffer, the modes
-                and the weight, as a line search or a gradient check needs.
+                and the weight, as a gradient check needs. Within one step of LBFGS, only the
+                first call is a step.
         """
         if self._removed:
             raise InputError("This graft was removed. Call attach again for a new one.")
-        self._drop_stale()
-        passes = list(self._passes)
-        self._passes.clear()
+        waiting = self.passes.waiting()
+        passes = list(waiting)
+        waiting.clear()
         if not passes:
             warnings.warn(
                 f"The {self.name} penalty is 0: {type(self.adapter.host).__name__} has not run "
@@ -81,10 +83,35 @@ class Graft:
                 stacklevel=2,
             )
             return torch.zeros(())
-        if update:
-            with evaluating(self.adapter.options.root):
+        if update and self._search.running is not self._searched:
+            self._searched = self._search.running or self._searched
+            with torch.no_grad():
                 self.regularizer.update(passes)
         return self.regularizer.loss(passes)
+
+    @property
+    def loss(self) -> Tensor:
+        """The penalty times the batch size, to go with a loss that is summed over the batch.
+
+        Reading it again before another forward pass takes no second step.
+        """
+        if self._loss is None:
+            batch = max((len(one.states) for one in self.passes.waiting()), default=1)
+            self._loss = batch * self.penalty()
+        return self._loss
+
+    def reset(self) -> None:
+        """Begin a batch: forget the forward passes so far."""
+        self.passes.waiting().clear()
+        self._loss = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything needed to resume, as tensors and plain values."""
+        return self.regularizer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from ``state_dict``."""
+        self.regularizer.load_state_dict(state)
 
     def metrics(self) -> dict[str, float]:
         """Figures of the latest penalty. Empty before the first."""
@@ -106,20 +133,19 @@ class Graft:
     def remove(self) -> None:
         """Take every hook off the host. ``metrics``, ``modes`` and ``report`` stay readable."""
         self._tap.close()
-        self._passes.clear()
-        self._removed = True
+        self.passes.close()
+        self._loss, self._removed = None, True
 
     def _record(self, latents: Latents) -> None:
-        self._drop_stale()
-        if transition := self.adapter.options.transition:
-            latents = replace(latents, transition=transition)
+        if transition := self.adapter.options.transition or latents.transition:
+            latents = replace(latents, transition=partial(self._aside, transition))
         if latents.states.numel():
-            self._passes.append(latents)
+            self.passes.add(latents)
+            self._loss = None
 
-    def _drop_stale(self) -> None:
-        """Forget passes from before the last optimiser step: their graphs are spent."""
-        trained = (p for p in self.adapter.options.root.parameters() if p.requires_grad)
-        version = sum(p._version for p in trained)
-        if version != self._weights_version:
-            self._passes.clear()
-            self._weights_version = version
+    def _aside(self, transition: Transition, states: Tensor) -> Tensor:
+        """A step that is not recorded, and has neither dropout nor running statistics."""
+        root = self.adapter.options.root
+        with restoring_modes(root):
+            root.eval()
+            return transition(states)

@@ -3,25 +3,36 @@
 import ast
 import inspect
 import math
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
 import pytorch_lightning as pl
 from torch import Tensor
 
 from modegraft.api import attach
-from modegraft.errors import InputError
+from modegraft.errors import InputError, ModegraftWarning
 from modegraft.graft import Graft
 from modegraft.registry import registry
-from modegraft.taps import patched
+from modegraft.taps import Tap, patched
+
+# A trainer takes a callback outside a list only if it derives from that trainer's own base.
+_Twin: Any
+try:
+    _Twin = import_module("lightning.pytorch").Callback
+except ImportError:
+    _Twin = object
 
 
-class GraftCallback(pl.Callback):
+class GraftCallback(pl.Callback, _Twin):
     """Attaches a method for the length of ``fit``, and adds its penalty to the training loss.
 
-    Its metrics are logged as ``<method>/<name>``.
+    It serves the trainers of both ``pytorch_lightning`` and ``lightning.pytorch``. Its metrics are
+    logged as ``<method>/<name>``, at the first step, the last of each epoch, and whenever the
+    trainer writes its logs.
 
     Args:
         method: The method's name.
@@ -34,10 +45,10 @@ class GraftCallback(pl.Callback):
     def __init__(self, method: str = "observability", **options: Any) -> None:
         self.method, self.options = method, options
         self.graft: Graft | None = None
-        self._takes = inspect.signature(registry().method(method)).parameters
+        self._takes = set(inspect.signature(registry().method(method)).parameters)
         self._resumed: dict[str, Any] | None = None
         self._undo = ExitStack()
-        self._stepped = False
+        self._logged = False
 
     @property
     def state_key(self) -> str:
@@ -46,13 +57,16 @@ class GraftCallback(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         options = dict(self.options)
         if "total_steps" in self._takes and options.get("total_steps") is None:
-            batches = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
-            options["total_steps"] = int(batches) if 0 < batches < math.inf else None
-        self.graft = attach(pl_module, self.method, **options)
-        self._undo.callback(self.graft.remove)
-        if self._resumed:
-            self.graft.regularizer.load_state_dict(self._resumed)
-            self._resumed = None
+            options["total_steps"] = _batches(trainer)
+        earlier, graft = self.graft, attach(pl_module, self.method, **options)
+        self.graft, self._logged = graft, False
+        self._undo.callback(graft.remove)
+        resumed, self._resumed = self._resumed, None
+        if resumed:
+            graft.load_state_dict(resumed)
+        elif earlier and earlier.adapter.host is graft.adapter.host and trainer.global_step:
+            # A trainer that is told to fit again goes on from where it stopped.
+            graft.load_state_dict(earlier.state_dict())
 
         # Wrapping these leaves Lightning to scale and accumulate the sum like any other loss.
         step, backward = pl_module.training_step, pl_module.manual_backward
@@ -60,41 +74,60 @@ class GraftCallback(pl.Callback):
         @wraps(step)
         def training_step(*args: Any, **kwargs: Any) -> Any:
             output = step(*args, **kwargs)
-            if isinstance(output, Mapping):
-                return {**output, "loss": self._add(output["loss"], pl_module)}
-            return None if output is None else self._add(output, pl_module)
+            if isinstance(output, Mapping) and isinstance(output.get("loss"), Tensor):
+                return {**output, "loss": self._add(output["loss"], graft, pl_module)}
+            return self._add(output, graft, pl_module) if isinstance(output, Tensor) else output
 
         @wraps(backward)
         def manual_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
-            backward(self._add(loss, pl_module), *args, **kwargs)
+            # Another optimiser's loss, such as a critic's, must leave the host's graph alone.
+            if graft.passes.lead_to(loss):
+                loss = self._add(loss, graft, pl_module)
+            backward(loss, *args, **kwargs)
 
         wrapper = training_step if pl_module.automatic_optimization else manual_backward
         self._undo.enter_context(patched(pl_module, wrapper.__name__, wrapper))
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._stepped = False
-
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._undo.close()
+        if self.graft and not self._logged and not pl_module.automatic_optimization:
+            warnings.warn(
+                f"The {self.method} penalty was never added: no loss given to manual_backward "
+                f"came from {type(self.graft.adapter.host).__name__} in training mode.",
+                ModegraftWarning,
+                stacklevel=2,
+            )
 
     def on_exception(self, *_: Any) -> None:
         self._undo.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self.graft is None else self.graft.regularizer.state_dict()
+        return self._resumed or (self.graft.state_dict() if self.graft else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict
 
-    def _add(self, loss: Tensor, pl_module: pl.LightningModule) -> Tensor:
-        assert self.graft is not None
-        # A batch is one step, however often LBFGS evaluates it.
-        first, self._stepped = not self._stepped, True
-        total = loss + self.graft.penalty(update=first).to(loss.device)
-        if first:
-            for name, value in self.graft.metrics().items():
+    def _add(self, loss: Tensor, graft: Graft, pl_module: pl.LightningModule) -> Tensor:
+        total, trainer = loss + graft.penalty(), pl_module.trainer
+        # Measuring and logging cost more than the penalty. Lightning's own monitors ask the same.
+        if (
+            not self._logged
+            or trainer.is_last_batch
+            or trainer._logger_connector.should_update_logs
+        ):
+            self._logged = True
+            for name, value in graft.metrics().items():
                 pl_module.log(f"{self.method}/{name}", value, batch_size=1)
         return total
+
+
+def _batches(trainer: pl.Trainer) -> int | None:
+    """How many batches the trainer will run in all, if it knows."""
+    limits = (
+        (trainer.max_epochs or 0) * trainer.num_training_batches,
+        trainer.max_steps * trainer.accumulate_grad_batches,
+    )
+    return min((int(limit) for limit in limits if 0 < limit < math.inf), default=None)
 
 
 class EnvironmentCallback(GraftCallback):
@@ -119,6 +152,9 @@ class EnvironmentCallback(GraftCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        others = (c for c in callbacks if isinstance(c, GraftCallback) and c is not self)
+        others: list[GraftCallback | Tap] = [
+            *(c for c in callbacks if isinstance(c, GraftCallback) and c is not self),
+            *(tap for module in pl_module.modules() for tap in Tap.on(module)),
+        ]
         if all(other.method != self.method for other in others):
             super().on_train_start(trainer, pl_module)
