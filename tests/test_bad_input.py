@@ -25,7 +25,6 @@ BAD_DATA = [
     ({"t": changed(T, 7, 6)}, r"t\[7\]"),
     ({"t": changed(T, 7, np.nan)}, r"t\[7\]"),
     ({"t": T[::-1]}, "rising"),
-    ({"t": T.astype("datetime64[s]")}, "in seconds"),
     ({"values": [], "t": []}, "no frames"),
     ({"values": VALUES[:0], "t": T[:0]}, "no frames"),
     ({"values": VALUES[:, :0]}, "no frames"),

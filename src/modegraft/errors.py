@@ -1,5 +1,6 @@
 """The package's error and warning types, and checks of plain options."""
 
+from importlib.util import find_spec
 from numbers import Integral
 
 
@@ -11,8 +12,18 @@ class ModegraftWarning(RuntimeWarning):
     """Not a ``UserWarning``, because importing neuraloperator mutes repeats of those."""
 
 
-def check_count(name: str, value: object, minimum: int = 1) -> int:
-    """Return ``value`` as an int, or raise if it is not a whole number of at least ``minimum``."""
+def check_count(name: str, value: object, minimum: int = 1, maximum: int = 2**63 - 1) -> int:
+    """Return ``value`` as an int, or raise if it is not a whole number within the limits."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{name} is {value!r}. Pass a whole number of at least {minimum}.")
+    if int(value) > maximum:
+        raise InputError(f"{name} is {value}, and the limit is {maximum:,}. Pass a smaller number.")
     return int(value)
+
+
+def check_installed(purpose: str, extra: str, *modules: str) -> None:
+    """Raise, naming the command that installs ``extra``, unless all ``modules`` are there."""
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise InputError(
+            f'{purpose} needs {" and ".join(missing)}. Run: pip install "modegraft[{extra}]"'
+        )
