@@ -148,7 +148,8 @@ def _start(
     data, adapter = Trajectories.read(values, t, inputs), None
     if host is not None:
         coords = None if options["coords"] is None else as_coords(options["coords"])
-        adapter = registry().adapter(AdapterOptions(host, None, None, time, processor, coords))
+        given = AdapterOptions(host, None, None, time, processor, coords, data.frame)
+        adapter = registry().adapter(given)
     if labels.complex and not (adapter and adapter.complex):
         raise InputError("values is complex. Pass real and imaginary parts as two channels.")
     model = registry().method("modal")(adapter, data=data, **options)
