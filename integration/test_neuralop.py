@@ -73,7 +73,7 @@ def test_calls_are_paired_only_if_one_feeds_the_next(link, paired):
     fno, x = operator(), torch.randn(2, 1, 16, requires_grad=True)
     graft = mg.attach(fno, "observability")
     fno(link(x, fno(x)))
-    assert [latents.before is not None for latents in graft._passes] == [False, paired]
+    assert [latents.before is not None for latents in graft.passes.waiting()] == [False, paired]
 
 
 @pytest.mark.parametrize("make", [operator, Residual])
@@ -81,9 +81,9 @@ def test_the_transition_gives_the_next_latent_of_a_rollout(make):
     model = make()
     graft = mg.attach(model, "observability")
     model(model(torch.randn(2, 1, 16)))
-    first, second = graft._passes
+    first, second = graft.passes.waiting()
     torch.testing.assert_close(first.transition(first.states[:, 0]), second.states[:, 0])
-    assert len(graft._passes) == 2
+    assert len(graft.passes.waiting()) == 2
 
 
 def test_one_step_training_gives_modes():
@@ -107,7 +107,7 @@ def test_the_penalty_does_not_depend_on_resolution():
 
 def test_the_grid_is_the_operators_own():
     fno = operator(n_modes=(4, 4))
-    grid = mg.attach(fno, "observability").adapter.grid((1, 4, 6))
+    grid = mg.wrap(fno, (6 * T).cos()[:, None, None, None] * torch.randn(1, 4, 6), T).basis.grid
     embedded = fno.positional_embedding(torch.zeros(1, 1, 4, 6))[0, 1:]
     torch.testing.assert_close(grid.coords.float(), embedded.flatten(1).T)
     assert grid.weights.sum() == pytest.approx(1)

@@ -99,7 +99,7 @@ def test_modes_are_in_the_units_of_t_span(t_span):
 @pytest.mark.parametrize("solver", ["rk4", "tsit5"])
 def test_the_transition_is_the_flow(solver):
     node, z = spiral_node(solver=solver), torch.randn(4, 2)
-    stepped = mg.attach(node, "observability").adapter.predict(z, 0.1)
+    stepped = mg.attach(node, "observability").adapter.flow.advance(z, 0.0, 0.1)
     torch.testing.assert_close(stepped, z @ torch.matrix_exp(0.1 * SPIRAL.T), atol=1e-4, rtol=0)
 
 

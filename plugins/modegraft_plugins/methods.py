@@ -14,12 +14,16 @@ from modegraft import (
 )
 from modegraft.data.trajectories import Trajectories
 from modegraft.hookspecs import Factory
+from modegraft.stack import Stack, StackRegularizer
 from modegraft.wrapping import start_from_data
 
 
 # attach reads a method's options from its factory's signature, which here is the class's.
 @wraps(ObservabilityRegularizer.__init__, assigned=())
 def observability(adapter: Adapter, **options: Any) -> Graft:
+    if isinstance(adapter, Stack):
+        parts = {name: ObservabilityRegularizer(**options) for name in adapter.parts}
+        return Graft("observability", adapter, StackRegularizer(parts))
     return Graft("observability", adapter, ObservabilityRegularizer(**options))
 
 

@@ -11,12 +11,16 @@ from modegraft.latents import frames_behind
 class SiteAdapter(Adapter):
     """Reads a module's output as ``(batch, time, *latent)``.
 
-    An output of two axes is one step, ``(batch, latent)``. Calls that feed one another, as a
-    recurrent cell's do, then form a trajectory.
+    An output of two axes is one step, ``(batch, latent)``. Calls that feed one another then form a
+    trajectory, and a module that is given nothing but its last output is its own transition.
     """
 
     def watch(self, tap: Tap) -> None:
-        lineage, recurrent = Lineage(), isinstance(self.host, nn.RNNCellBase)
+        lineage = Lineage()
+
+        def step(states: Tensor) -> Tensor:
+            with tap.paused():
+                return self.host(states)
 
         def read(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             states = output[0] if isinstance(output, tuple | list) else output
@@ -32,9 +36,15 @@ class SiteAdapter(Adapter):
                 tap.emit(Latents(kept, inputs=frames_behind(kept, next(iter(given), None))))
             else:
                 before = lineage.record(given, states, kept)
-                tap.emit(Latents(kept[:, None], before=before, recurrent=recurrent))
+                alone = len(args) == len(given) == 1 and output is states
+                closed = alone and before is not None and _equal(args[0], before)
+                tap.emit(Latents(kept[:, None], None, before, step if closed else None))
 
         tap.after(self.host, read)
+
+
+def _equal(given: object, states: Tensor) -> bool:
+    return isinstance(given, Tensor) and given.dtype == states.dtype and given.equal(states)
 
 
 @hookimpl(trylast=True)

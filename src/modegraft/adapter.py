@@ -1,6 +1,5 @@
 """What a plugin tells modegraft about one kind of host."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -40,7 +39,7 @@ class AdapterOptions:
     frame: tuple[int, ...] | None = None
 
 
-class Adapter(ABC):
+class Adapter:
     """Access to one host. ``watch`` serves ``attach``; the other methods serve ``wrap``."""
 
     role: Role = "forcing"
@@ -49,13 +48,28 @@ class Adapter(ABC):
     complex: bool = False
     """Whether it takes complex data. Its frames here have a last axis of the two parts."""
 
+    times: tuple[str, ...] = ("calls",)
+    """The values of ``time=`` that mean something for this host."""
+
+    takes_processor: bool = False
+    """Whether it makes use of ``processor=``."""
+
+    stacks: bool = False
+    """Whether ``attach`` takes all such hosts in a model, and need not ask which is meant."""
+
+    secondary: bool = False
+    """Whether it gives way to a host of another kind in the same model."""
+
     def __init__(self, host: nn.Module, options: AdapterOptions) -> None:
         self.host = host
         self.options = options
 
-    @abstractmethod
     def watch(self, tap: Tap) -> None:
         """Install listeners on ``tap`` that ``tap.emit`` the latents of each forward pass."""
+        raise InputError(
+            f"{type(self).__name__} cannot read the latent states of a {type(self.host).__name__}. "
+            "Name the submodule that outputs them with site=."
+        )
 
     def grid(self, frame: tuple[int, ...]) -> Grid | None:
         """Where the entries of a frame lie. Without a grid, each entry is its own channel."""
@@ -87,7 +101,7 @@ class Adapter(ABC):
         """Answer ``trajectory``: ``(batch, *frame)`` to ``(time, batch, *frame)``."""
         return rollout(x, t_span).transpose(0, 1)
 
-    def observe(self, frames: Tensor, t: Tensor) -> None:  # noqa: B027
+    def observe(self, frames: Tensor, t: Tensor) -> None:
         """Be told of a wrapped model's rollout ``(batch, time, *frame)`` at times ``t``."""
 
 

@@ -1,18 +1,20 @@
 """Recognise calls that feed one another, and so form a rollout."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 MAX_NODES = 2048
+ROUNDING = 1e-5
 
 
 class _Call(NamedTuple):
     node: Any
     output: Tensor
     state: Tensor
+    following: Tensor | None
 
 
 class Lineage:
@@ -21,21 +23,41 @@ class Lineage:
     def __init__(self) -> None:
         self._calls: deque[_Call] = deque(maxlen=8)
 
-    def record(self, inputs: Iterable[object], output: Tensor, state: Tensor) -> Tensor | None:
+    def record(
+        self,
+        inputs: Iterable[object],
+        output: Tensor,
+        state: Tensor,
+        following: Tensor | None = None,
+    ) -> Tensor | None:
         """Remember a call, and return the state of the latest call that it continues.
 
         A call continues another if one of its inputs was computed from the other's output, or is
-        that output detached.
+        that output detached, or equals the input that the other said would be ``following``.
         """
-        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        tensors = list(_tensors(inputs))
         newest_first = [call for call in reversed(self._calls) if call.state.shape == state.shape]
         reached = _reached(tensors, [call.node for call in newest_first])
         # Holding the output keeps its memory from being reused, so shared storage is no accident.
-        self._calls.append(_Call(output.grad_fn, output.detach(), state.detach()))
+        self._calls.append(_Call(output.grad_fn, output.detach(), state.detach(), following))
         for call in newest_first:
-            if call.node in reached or any(x.is_set_to(call.output) for x in tensors):
+            if call.node in reached or any(_repeats(x, call) for x in tensors):
                 return call.state
         return None
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors(value)
+
+
+def _repeats(given: Tensor, call: _Call) -> bool:
+    if call.following is None or call.following.shape != given.shape:
+        return given.is_set_to(call.output)
+    return bool((given.detach() - call.following).norm() < ROUNDING * call.following.norm())
 
 
 def _reached(tensors: list[Tensor], targets: list[Any]) -> set[Any]:

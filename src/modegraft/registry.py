@@ -13,6 +13,10 @@ from modegraft import hookspecs
 from modegraft.adapter import Adapter, AdapterOptions
 from modegraft.errors import InputError, ModegraftWarning
 from modegraft.hookspecs import Factory
+from modegraft.plain import PlainAdapter, frame_fault
+from modegraft.stack import Stack
+
+TIMES = ("calls", "channels", "axis")
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Registry:
         return self._methods[name]
 
     def adapter(self, options: AdapterOptions) -> Adapter:
-        """The adapter for the one host in ``options.root``, or for the module at its site."""
+        """The adapter for the host in ``options.root``, or for the module at its site."""
         root, site = options.root, options.site
         if not isinstance(root, nn.Module):
             raise InputError(f"The model is a {type(root).__name__}. Pass a torch.nn.Module.")
@@ -73,21 +77,41 @@ class Registry:
                 f"site={site!r} is not a submodule of {type(root).__name__}. "
                 f"Pass one of: {', '.join(map(repr, list(modules)[:40]))}."
             )
+        if options.time not in TIMES:
+            raise InputError(f"time is {options.time!r}. Pass one of {TIMES}.")
         hits = self._search(modules[site or ""], site or "", options)
-        found = {adapter.host: (name, adapter) for name, adapter in hits}
-        if not found:
-            raise InputError(
-                f"No adapter recognises {type(root).__name__} or a module inside it. "
-                f"{_choices('adapters', *(p.name for p in self.plugins if p.adapts))} To attach "
-                "to any other model, name the submodule that outputs its latent states with site=."
-            )
-        if len(found) > 1:
-            names = ", ".join(repr(name) for name, _ in found.values())
-            raise InputError(
-                f"{type(root).__name__} holds several hosts: {names}. "
+        # A host that is held under two names is one host.
+        found = dict({adapter.host: (name, adapter) for name, adapter in hits}.values())
+        found = {name: one for name, one in found.items() if not one.secondary} or found
+        adapter = next(iter(found.values())) if len(found) == 1 else self._whole(found, options)
+        _check_use(adapter, options)
+        return adapter
+
+    def _whole(self, found: dict[str, Adapter], options: AdapterOptions) -> Adapter:
+        """The adapter for a model that holds no host, or several."""
+        root, name = options.root, type(options.root).__name__
+        if options.frame is None:
+            if found and all(one.stacks for one in found.values()):
+                return Stack(found, options)
+            advice = (
                 "Pass the one you mean, or name it with site=."
+                if found
+                else "To attach to any other model, name the submodule that outputs its latent "
+                "states with site=."
             )
-        return next(iter(found.values()))[1]
+        elif fault := frame_fault(root, options.frame):
+            advice = (
+                f"Nor is it a map from a frame to the next: {fault}. Wrap a module that is, or "
+                "name a latent site with site=."
+            )
+        else:
+            return PlainAdapter(root, options)
+        if found:
+            raise InputError(f"{name} holds several hosts: {', '.join(map(repr, found))}. {advice}")
+        raise InputError(
+            f"No adapter recognises {name} or a module inside it. "
+            f"{_choices('adapters', *(p.name for p in self.plugins if p.adapts))} {advice}"
+        )
 
     def _search(
         self, module: nn.Module, name: str, options: AdapterOptions
@@ -121,6 +145,21 @@ class Registry:
 def registry() -> Registry:
     """The process's registry, loaded on first use."""
     return Registry()
+
+
+def _check_use(adapter: Adapter, options: AdapterOptions) -> None:
+    """Refuse an option that the adapter would ignore."""
+    name = type(adapter.host).__name__
+    if options.time not in adapter.times:
+        raise InputError(
+            f"time={options.time!r} means nothing for a {name}: it is for operators on a grid. "
+            "Leave it out."
+        )
+    if options.processor is not None and not adapter.takes_processor:
+        raise InputError(
+            f"processor= means nothing for a {name}: it is for neuraloperator's models. "
+            "Leave it out, and normalise the data yourself."
+        )
 
 
 def _skip(plugin: str, error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -28,9 +29,15 @@ class Tap:
     root: nn.Module
 
     def __init__(
-        self, method: str, host: nn.Module, root: nn.Module, sink: Callable[[Latents], None]
+        self,
+        method: str,
+        host: nn.Module,
+        root: nn.Module,
+        sink: Callable[[Latents], None],
+        trunk: "Tap | None" = None,
     ) -> None:
-        if any(t.method == method and (t.host is host or t.root is root) for t in _OPEN):
+        others = [tap for tap in _OPEN if tap.method == method]
+        if any(tap.host is host or (tap.root is root and trunk is None) for tap in others):
             raise InputError(
                 f"{method!r} is already attached to this {type(root).__name__}. "
                 "Keep using the first graft, or call its remove() before attaching again."
@@ -50,6 +57,19 @@ class Tap:
     def listening(self) -> bool:
         """Whether a forward pass made now is recorded."""
         return not self._paused and self.host.training and torch.is_grad_enabled()
+
+    def branch(self, host: nn.Module, source: str) -> "Tap":
+        """A tap on one of several hosts. It marks what it emits, and closes with this one."""
+        tap = Tap(
+            self.method, host, self.root, lambda one: self._sink(replace(one, source=source)), self
+        )
+        self._undo.callback(tap.close)
+        return tap
+
+    def before(self, module: nn.Module, listener: Callable[[], None]) -> None:
+        """Call ``listener()`` before each call of ``module``."""
+        hook = _Hook(self, lambda *_: listener())
+        self._undo.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
 
     def after(self, module: nn.Module, listener: Listener) -> None:
         """Call ``listener(args, kwargs, output)`` after each call of ``module``."""
@@ -122,7 +142,7 @@ class _Hook:
         self.tap, self.listener = tap, listener
 
     def __call__(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any = None
     ) -> None:
         if self.tap and self.listener and self.tap.listening:
             self.listener(args, kwargs, output)

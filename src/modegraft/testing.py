@@ -1,4 +1,4 @@
-"""The contract that every adapter must keep, as a check for plugin authors' own tests."""
+"""The contract that every adapter must keep, as checks for plugin authors' own tests."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modegraft.api import attach
+from modegraft.api import attach, wrap
 from modegraft.errors import InputError
 from modegraft.graft import Graft
+from modegraft.taps import restoring_modes
 
 
 def check_adapter(
@@ -16,9 +17,9 @@ def check_adapter(
 ) -> None:
     """Raise ``AssertionError`` unless the regularizer attaches to ``model`` as promised.
 
-    Attaching must leave the output and the state-dict keys identical, the penalty's gradient must
-    reach the model and match a finite difference, attaching twice must raise, and removal must
-    leave no hook.
+    Attaching must leave the output, the state-dict keys and the model's own gradient as they were.
+    The penalty's gradient must reach the model and match a finite difference. Evaluation must not
+    be recorded, attaching twice must raise, and removal must leave no hook.
 
     Args:
         model: A real host, or a module that holds one.
@@ -26,13 +27,25 @@ def check_adapter(
         tolerance: The relative error allowed in the gradient.
         **options: Passed to ``attach``.
     """
-    output, keys, hooks = forward().detach(), list(model.state_dict()), _hooks(model)
+    output, keys, hooks = forward(), list(model.state_dict()), _hooks(model)
+    own = _gradient(output.abs().square().sum(), model)
     graft = attach(model, "observability", **options)
     try:
-        _require(torch.equal(forward(), output), "attaching changed the output")
+        again = forward()
+        _require(torch.equal(again, output), "attaching changed the output")
         _require(list(model.state_dict()) == keys, "attaching changed the state-dict keys")
+        stream = torch.get_rng_state()
         _require(graft.penalty().ndim == 0, "the penalty is not 0-d")
+        _require(torch.equal(torch.get_rng_state(), stream), "the penalty drew random numbers")
+        _require(
+            all(map(torch.equal, _gradient(again.abs().square().sum(), model), own)),
+            "the penalty changed the model's own gradient",
+        )
         _check_gradient(model, forward, graft, tolerance)
+        with restoring_modes(model):
+            model.eval()
+            forward()
+        _require(not graft.passes.waiting(), "a pass in evaluation mode was recorded")
         try:
             attach(model, "observability", **options).remove()
         except InputError:
@@ -45,6 +58,42 @@ def check_adapter(
     _require(torch.equal(forward(), output), "removal changed the output")
 
 
+def check_wrapping(
+    model: nn.Module, call: Callable[[nn.Module], Tensor], values: Any, t: Any, **options: Any
+) -> None:
+    """Raise ``AssertionError`` unless ``wrap`` puts ``model`` inside the bottleneck as promised.
+
+    Wrapping must leave the model as it was. The result must answer the model's call with a finite
+    tensor of the same shape and dtype, whose gradient reaches the model.
+
+    Args:
+        model: A real host, or a module that holds one.
+        call: Calls the module that it is given on a fixed input, and returns a tensor.
+        values: The data, as for ``wrap``.
+        t: Its times.
+        **options: Passed to ``wrap``.
+    """
+    output, keys, hooks = call(model), list(model.state_dict()), _hooks(model)
+    answer = call(wrap(model, values, t, **options))
+    _require(
+        (answer.shape, answer.dtype) == (output.shape, output.dtype),
+        f"the model returns {output.dtype} {tuple(output.shape)}, and wrapped it returns "
+        f"{answer.dtype} {tuple(answer.shape)}",
+    )
+    _require(answer.isfinite().all(), "the wrapped model's output is not finite")
+    _require(
+        answer.requires_grad and any(g.any() for g in _gradient(answer.abs().sum(), model)),
+        "the wrapped model's gradient does not reach the host",
+    )
+    _require(torch.equal(call(model), output), "wrapping changed the model's output")
+    _require((list(model.state_dict()), _hooks(model)) == (keys, hooks), "wrapping left a trace")
+
+
+def _gradient(value: Tensor, model: nn.Module) -> tuple[Tensor, ...]:
+    weights = [p for p in model.parameters() if p.requires_grad]
+    return torch.autograd.grad(value, weights, allow_unused=True, materialize_grads=True)
+
+
 def _check_gradient(
     model: nn.Module, forward: Callable[[], Tensor], graft: Graft, tolerance: float
 ) -> None:
@@ -55,7 +104,7 @@ def _check_gradient(
     weights = [p for p in model.parameters() if p.requires_grad]
     value = penalty()
     _require(value.requires_grad, "the penalty has no gradient")
-    gradient = torch.autograd.grad(value, weights, allow_unused=True, materialize_grads=True)
+    gradient = _gradient(value, model)
     norm = sum(float(g.abs().square().sum()) for g in gradient) ** 0.5
     _require(norm > 0, "the penalty's gradient does not reach the model")
 
