@@ -101,3 +101,39 @@ def test_what_a_model_cannot_know():
         mg.fit([VALUES, -VALUES], T).forecast(T)
     with pytest.raises(mg.InputError, match="coords="):
         mg.fit(VALUES, T).shapes(X)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("a", X), "no array of numbers"),
+        ((None, X), r"shape \(\)"),
+        ((X, X[1:]), "same points"),
+        ((X, changed(X, 0, np.inf)), "infinite"),
+        ((X, X * np.nan), "No point"),
+        ((X, X, -X), "negative"),
+        ((X, X, T), r"shape \(50,\)"),
+        ((VALUES, VALUES, VALUES**2), "broadcast"),
+        ((np.ones((10**5, 2)),) * 2, "modes first"),
+    ],
+)
+def test_mac(arguments, cause):
+    with pytest.raises(mg.InputError, match=cause):
+        mg.mac(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"coords": []}, "points, dim"),
+        ({"coords": np.random.default_rng(0).random((30, 5))}, "limit is 3"),
+        *(({"period": period}, "length above 0") for period in ("a", -1, np.inf, np.nan, [2, 2])),
+        ({"period": 0.5}, "points span 1"),
+        ({"period": 2, "cells": [[0, 1]]}, "one of them"),
+        *(({"cells": [[0, corner]]}, "indices from 0 to 5") for corner in (6, -1, 1.5, np.nan)),
+        ({"cells": [[0, 0]]}, "flat"),
+    ],
+)
+def test_quadrature_weights(options, cause):
+    with pytest.raises(mg.InputError, match=cause):
+        mg.quadrature_weights(**{"coords": X} | options)

@@ -131,3 +131,8 @@ def test_mac():
     shapes = np.sin(np.pi * np.outer([1, 2], x))
     value = mg.mac(shapes * [[2j], [-1]], shapes, mg.quadrature_weights(x))
     assert np.allclose(value, np.eye(2), atol=1e-5)
+
+
+def test_mac_leaves_out_dead_sensors_and_takes_any_unit():
+    first, second = np.array([3, 4, np.nan]), np.array([1, 0, 7])
+    assert mg.mac(1e200 * first, 1e-200 * second).item() == pytest.approx(9 / 25)

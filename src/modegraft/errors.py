@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from numbers import Integral
 
+MAX_NUMBERS = 2**32
+
 
 class InputError(ValueError):
     """Bad input. The message says what was received, what was expected and the fix."""
@@ -19,6 +21,12 @@ def check_count(name: str, value: object, minimum: int = 1, maximum: int = 2**63
     if int(value) > maximum:
         raise InputError(f"{name} is {value}, and the limit is {maximum:,}. Pass a smaller number.")
     return int(value)
+
+
+def check_size(what: str, count: int, fix: str, limit: int = MAX_NUMBERS) -> None:
+    """Raise, before any memory is asked for, if ``what`` would hold too many numbers."""
+    if count > limit:
+        raise InputError(f"{what} would hold {count:,} numbers, and the limit is {limit:,}. {fix}")
 
 
 def check_installed(purpose: str, extra: str, *modules: str) -> None:

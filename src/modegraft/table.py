@@ -45,14 +45,14 @@ def modal_table(
 
     poles = poles.detach()
     errors = torch.full_like(poles, complex(math.nan, math.nan)) if errors is None else errors
-    size = poles.abs().clamp(min=1e-100)
-    turn = torch.hypot(poles.imag * errors.real, poles.real * errors.imag)
+    unit, size = poles.sgn(), poles.abs().clamp(min=1e-300)
+    turn = torch.hypot(unit.imag * errors.real, unit.real * errors.imag)
     columns = {
         "frequency": poles.imag / math.tau,
-        "damping_ratio": -poles.real / size,
+        "damping_ratio": -unit.real,
         "decay_rate": -poles.real,
         "frequency_error": errors.imag / math.tau,
-        "damping_ratio_error": turn * poles.imag / size**3,
+        "damping_ratio_error": turn * unit.imag / size,
         "decay_rate_error": errors.real,
         "energy": energy / energy.sum().clamp(min=1e-300),
     }

@@ -1,6 +1,7 @@
 """Quadrature weights: how much of the domain each point stands for."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from modegraft.data.arrays import as_coords, as_tensor
 from modegraft.errors import InputError
 
 HOLE = 2.5
+MAX_SCATTERED = 20_000_000
 
 
 def quadrature_weights(coords: Any, *, cells: Any = None, period: Any = None) -> Tensor:
@@ -27,21 +29,55 @@ def quadrature_weights(coords: Any, *, cells: Any = None, period: Any = None) ->
         period: For a grid, the period of every axis, or one for each with ``None`` if closed.
     """
     points = as_coords(coords).numpy()
+    periods = _periods(period, points.shape[1])
+    if cells is not None and period is not None:
+        raise InputError("period is for a grid, and cells for a mesh. Pass one of them.")
     if cells is not None:
         return torch.from_numpy(_cell_weights(points, cells))
     unique, inverse, copies = np.unique(points, axis=0, return_inverse=True, return_counts=True)
     lines = [np.unique(column, return_inverse=True) for column in unique.T]
     if math.prod(len(line) for line, _ in lines) == len(unique):
-        periods = period if isinstance(period, list | tuple) else [period] * len(lines)
-        if len(periods) != len(lines):
-            raise InputError(f"period has {len(periods)} entries for {len(lines)} axes.")
         shares = [_line_weights(x, p)[i] for (x, i), p in zip(lines, periods, strict=True)]
         weights = np.prod(shares, axis=0)
     elif period is not None:
         raise InputError("period needs coords that form a full grid. Leave it out, or pass cells.")
+    elif len(unique) > MAX_SCATTERED:
+        raise InputError(
+            f"coords has {len(unique):,} scattered points, and the limit is {MAX_SCATTERED:,}. "
+            "Pass their weights, or their mesh as cells."
+        )
     else:
         weights = _scattered_weights(unique)
     return torch.from_numpy((weights / copies)[inverse.ravel()])
+
+
+def solid_simplices(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The Delaunay simplices of ``(points, dim)`` that span no hole, and each point's spacing."""
+    from scipy.spatial import Delaunay, KDTree
+
+    count, dim = points.shape
+    # Stretched cells are common in meshes, so the spacing is taken from many neighbours.
+    spacing = KDTree(points).query(points, min(8 * dim + 1, count))[0][:, -1]
+    # Qhull jiggles the points by an amount that does not shrink with them.
+    unit = (points - points.mean(0)) / np.ptp(points, axis=0).max()
+    index = Delaunay(unit, qhull_options="QJ Qbb" if count > dim + 1 else None).simplices
+    corners = points[index]
+    longest = np.linalg.norm(corners[:, :, None] - corners[:, None], axis=-1).max((1, 2))
+    return index[longest <= HOLE * spacing[index].max(1)], spacing
+
+
+def _periods(period: Any, axes: int) -> list[float | None]:
+    given = period.tolist() if isinstance(period, np.ndarray | Tensor) else period
+    periods = list(given) if isinstance(given, list | tuple) else [given] * axes
+    sound = (
+        one is None or (isinstance(one, Real) and 0 < float(one) < math.inf) for one in periods
+    )
+    if len(periods) != axes or not all(sound):
+        raise InputError(
+            f"period is {period!r}. Pass a length above 0, or for each of the {axes} axes a length "
+            "or None."
+        )
+    return periods
 
 
 def _line_weights(line: np.ndarray, period: float | None) -> np.ndarray:
@@ -56,23 +92,24 @@ def _line_weights(line: np.ndarray, period: float | None) -> np.ndarray:
 
 
 def _cell_weights(points: np.ndarray, cells: Any) -> np.ndarray:
-    index = as_tensor("cells", cells, integers=torch.float64).long().numpy()
+    given = as_tensor("cells", cells, integers=torch.float64)
+    index = given.long().numpy()
     shaped = index.ndim == 2 and len(index) > 0 and 2 <= index.shape[1] <= 4
-    if not shaped or index.min() < 0 or index.max() >= len(points):
+    if not shaped or given.frac().any() or index.min() < 0 or index.max() >= len(points):
         raise InputError(
             f"cells has shape {index.shape}. Pass (cells, corners), with 2 to 4 corners and "
-            f"indices from 0 to {len(points) - 1}."
+            f"whole indices from 0 to {len(points) - 1}."
         )
     sizes = _sizes(points[index])
     if index.shape[1] == 4:
         areas = _sizes(points[index[:, :3]]) + _sizes(points[index[:, [0, 2, 3]]])
         sizes = areas if sizes.sum() < 1e-3 * (areas**1.5).sum() else sizes
+    if not sizes.any():
+        raise InputError("Every one of cells is flat. Pass the indices of each cell's corners.")
     return _shared_out(sizes, index, len(points))
 
 
 def _scattered_weights(points: np.ndarray) -> np.ndarray:
-    from scipy.spatial import Delaunay, KDTree
-
     centred = points - points.mean(0)
     _, extents, axes = np.linalg.svd(centred, full_matrices=False)
     flat = centred @ axes[extents > 1e-6 * extents[0]].T
@@ -85,13 +122,8 @@ def _scattered_weights(points: np.ndarray) -> np.ndarray:
     if dim == 3 and (areas := _sphere_weights(flat)) is not None:
         return areas
 
-    # Stretched cells are common in meshes, so the spacing is taken from many neighbours.
-    spacing = KDTree(flat).query(flat, min(8 * dim + 1, len(flat)))[0][:, -1]
-    index = Delaunay(flat, qhull_options="QJ Qbb" if len(flat) > dim + 1 else None).simplices
-    corners = flat[index]
-    longest = np.linalg.norm(corners[:, :, None] - corners[:, None], axis=-1).max((1, 2))
-    solid = longest <= HOLE * spacing[index].max(1)
-    weights = _shared_out(_sizes(corners) * solid, index, len(flat))
+    index, spacing = solid_simplices(flat)
+    weights = _shared_out(_sizes(flat[index]), index, len(flat))
     # Points on a curve or a surface enclose nothing, and then their density has to serve.
     density = spacing ** (dim - 1)
     thin = weights.sum() < 0.01 * (spacing**dim).sum() / 8
