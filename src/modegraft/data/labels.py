@@ -17,6 +17,7 @@ from modegraft.data.template import (
     aligned,
     dressed,
     is_instance,
+    is_xarray,
     template_of,
     time_dimension,
 )
@@ -62,7 +63,7 @@ class Labels:
             fields["time_unit"] = "s"
         if is_instance(first, "pandas", "DataFrame"):
             fields["sensors"] = [str(name) for name in first.columns]
-        elif _is_xarray(first) and first.ndim:
+        elif is_xarray(first) and first.ndim:
             own = [dim for dim in getattr(times, "dims", ()) if dim in first.dims]
             time = own[0] if own else time_dimension(first) or first.dims[0]
             fields["template"] = template_of(first, time)
@@ -79,7 +80,7 @@ class Labels:
         """
         if is_list(frames):
             return [self.plain(one) for one in frames]
-        if _is_xarray(frames) and self.template:
+        if is_xarray(frames) and self.template:
             frames = aligned(frames, self.template)
             if self.origin and t is not None and frames.dims[0] in frames.coords:
                 self._check_opening(frames[frames.dims[0]], t)
@@ -150,7 +151,7 @@ def _with_own_times(values: Any, name: str | None) -> tuple[Any, Any]:
         pairs = [_with_own_times(one, name) for one in values]
         return [one for one, _ in pairs], [times for _, times in pairs]
     known = []
-    if _is_xarray(values):
+    if is_xarray(values):
         known = [*values.coords]
         if (found := name or time_dimension(values)) in known:
             return values, values[found]
@@ -162,15 +163,6 @@ def _with_own_times(values: Any, name: str | None) -> tuple[Any, Any]:
             return values, values.index
     choice = f", or the name of the time among {known[:12]}" if known else ""
     raise InputError(f"t is {name!r}, and values has no such times. Pass one per frame{choice}.")
-
-
-def _is_xarray(given: Any) -> bool:
-    if is_instance(given, "xarray", "Dataset"):
-        raise InputError(
-            f"A Dataset of {[*given.data_vars]} was given. Pass one of its variables, or all as "
-            "channels: dataset.to_dataarray()."
-        )
-    return is_instance(given, "xarray", "DataArray")
 
 
 def _is_complex(given: Any) -> bool:

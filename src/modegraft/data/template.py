@@ -25,6 +25,16 @@ def is_instance(given: Any, module: str, name: str) -> bool:
     return isinstance(given, getattr(sys.modules.get(module), name, ()))
 
 
+def is_xarray(given: Any) -> bool:
+    """Whether ``given`` is a ``DataArray``. A ``Dataset`` is refused."""
+    if is_instance(given, "xarray", "Dataset"):
+        raise InputError(
+            f"A Dataset of {[*given.data_vars]} was given. Pass one of its variables, or all as "
+            "channels: dataset.to_dataarray()."
+        )
+    return is_instance(given, "xarray", "DataArray")
+
+
 def time_dimension(array: Any) -> str | None:
     """The dimension that is named as time, or else the only one that is indexed by dates."""
     named = [dim for dim in array.dims if str(dim).lower() in ("t", "time")]

@@ -1,0 +1,1 @@
+"""Read recordings from data files, for the command line."""
