@@ -64,7 +64,7 @@ def test_fit_and_wrap(options, cause):
         ({"inputs": np.sin(T)}, "single sinusoid"),
         ({"inputs": T, "host": nn.GRU(6, 4)}, "without a host"),
         ({"host": nn.GRU(5, 4)}, r"frames of shape \(6,\)"),
-        ({"host": nn.Linear(6, 6)}, "No adapter"),
+        ({"host": nn.Linear(6, 5)}, "No adapter"),
         ({"steps": -1}, "steps"),
         ({"form": "reference", "modes": 2}, "coords="),
         ({"form": "reference", "coords": X}, "modes="),

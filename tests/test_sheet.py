@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from modegraft import InputError
 from modegraft.files.formats import opened
@@ -14,10 +16,11 @@ VALUES = [[1.5, -2], [1500.25, 0.03], [-0.125, 4], [7, 0.5]]
 ROWS = BODY.splitlines(keepends=True)
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sheet") / "data.csv"
+
     def read(text, **choices):
-        path = tmp_path / "data.csv"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         with opened(path, Choices(**choices)) as recording:
             return recording.arguments
@@ -62,9 +65,14 @@ def test_a_cell_that_was_not_observed(read, cell):
 def test_columns_without_names(read):
     assert read(BODY, time="1")["values"].to_numpy().tolist() == VALUES
     rest = "".join(row.partition(",")[2] for row in ROWS)
-    for text in rest, "0,1\n" + rest:  # The second is how pandas names them.
+    for text in rest, "0,1\n" + rest, "1,2\n" + rest:
         found = read(text, dt=2)
         assert (found["values"].to_numpy().tolist(), list(found["t"])) == (VALUES, [0, 2, 4, 6])
+
+
+def test_a_temperature_is_no_time(read):
+    assert list(read(CLEAN.replace("left", "T (K)"))["values"]) == ["T (K)", "right"]
+    assert read(CLEAN.replace("time", "T"))["t"].tolist() == [0, 0.5, 1, 1.5]
 
 
 def test_options_settle_what_the_file_does_not(read):
@@ -119,3 +127,23 @@ def test_dates_in_two_zones_and_units_in_a_name(read):
 def test_what_cannot_be_read_names_its_cause(read, text, choices, cause):
     with pytest.raises(InputError, match=cause):
         read(text, **choices)
+
+
+PIECES = [*'\n,;\t "#.-\0', "", "t", "12", "1e999", "nan", "2024-01-01", "1:5"]
+
+
+@settings(max_examples=200)
+@given(
+    edits=st.lists(st.tuples(st.integers(0, 70), st.integers(0, 20), st.sampled_from(PIECES))),
+    dt=st.sampled_from([None, 1]),
+)
+def test_a_mangled_table_is_read_or_refused_but_never_crashes(read, edits, dt):
+    text = CLEAN
+    for place, length, piece in edits:
+        text = text[:place] + piece + text[place + length :]
+    try:
+        found = read(text, dt=dt)
+    except InputError:
+        return
+    assert len(found["values"]) == len(found["t"])
+    assert found["t"].is_monotonic_increasing

@@ -1,5 +1,7 @@
 """Choose the times, the sensors and the inputs among a table's columns."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -13,9 +15,11 @@ def from_columns(sheet: Sheet, choices: Choices) -> Recording:
     columns, recording = list(sheet.cells.columns), Recording()
     check_known("--values", choices.values, columns)
     check_known("--inputs", choices.inputs, columns)
-    clocks = [name for name in columns if TIME_NAME.fullmatch(name)]
+    named = [name for name in columns if TIME_NAME.fullmatch(name)]
+    # A capital T is as often a temperature.
+    clocks = [name for name in named if not re.match(r"T(?![a-zA-Z])", name)]
     if choices.dt is None:
-        time = choices.time or _time_column(sheet, clocks)
+        time = choices.time or _time_column(sheet, clocks or named)
         check_known("--time", [time], columns)
         t = sheet.times(time, choices.date_format)
         clocks.append(time)

@@ -53,9 +53,9 @@ class Sheet:
         self.gaps = [line for line in rows if start < line < lines[-1] and line not in filled]
 
         names = above.get(header, [])
-        self._check_widths(names, data)
-        cells = pd.DataFrame(list(data.values()), list(data), dtype=object).fillna("")
-        names = (names + [""] * cells.shape[1])[: cells.shape[1]]
+        width = self._width(names, data)
+        cells = pd.DataFrame([row[:width] for row in data.values()], list(data), dtype=object)
+        names = names[:width] or [""] * width
         cells.columns = pd.Index([name or str(i + 1) for i, name in enumerate(names)])
         if (repeated := cells.columns.duplicated()).any():
             raise InputError(
@@ -134,8 +134,8 @@ class Sheet:
             )
         return "."
 
-    def _check_widths(self, names: list[str], data: Rows) -> None:
-        """A cell too many or too few would shift its row's values to other sensors."""
+    def _width(self, names: list[str], data: Rows) -> int:
+        """The number of columns. A cell more or less would shift a row to other sensors."""
         usual = int(np.bincount([len(row) for row in data.values()]).argmax())
         width = min(len(names) or usual, usual)
         for line, row in data.items():
@@ -151,6 +151,7 @@ class Sheet:
                 "Each line may be two whole numbers, or one with a decimal comma. Name the "
                 "columns in a first row, and with decimal commas end each line with ';'."
             )
+        return width
 
 
 def _rows(path: Path, encoding: str) -> tuple[str, Rows, Rows]:
@@ -198,8 +199,9 @@ def _first_data_row(rows: list[list[str]]) -> int:
     numeric = [i for i in range(width) if any(_is_number(row[i]) for row in sample if row[i:])]
     for index, row in enumerate(rows):
         cells = [row[i] for i in numeric if row[i:] and row[i].lower() not in NOT_OBSERVED]
-        # pandas names its columns 0, 1, 2 and so on, after an empty name for its index.
-        counting = len(cells) > 1 and cells == [str(i) for i in range(len(cells))]
+        # Names may be numbers that count from 0, as those of pandas do, or from 1.
+        numbers = [str(i) for i in range(len(cells) + 1)]
+        counting = len(cells) > 1 and cells in (numbers[:-1], numbers[1:])
         named = any(TIME_NAME.fullmatch(cell) for cell in row)
         if cells and all(map(_is_number, cells)) and not (named or (counting and index == 0)):
             return index
