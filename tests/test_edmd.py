@@ -126,3 +126,23 @@ def test_the_gradient_is_finite_for_repeated_eigenvalues():
 def test_bad_pairs_are_refused(x, y, cause):
     with pytest.raises(InputError, match=cause):
         edmd(x, y)
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [
+        (torch.ones(5, 2, dtype=torch.cfloat), "complex"),
+        (np.ones((5, 2), complex), "complex"),
+        ("a", "numbers"),
+        (None, "shape"),
+        (torch.ones(4, 100_000), "limit"),
+    ],
+)
+def test_features_that_cannot_be_used_are_refused(x, cause):
+    with pytest.raises(InputError, match=cause):
+        edmd(x, x)
+
+
+def test_a_reversed_array_is_read():
+    x = np.random.default_rng(0).normal(size=(9, 1))[::-1]
+    assert edmd(x, x / 2).eigenvalues.item() == pytest.approx(0.5)

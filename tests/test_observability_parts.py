@@ -14,13 +14,15 @@ from modegraft.observability.geometry import critical, root_determinant, zero_le
 from modegraft.observability.koopman import Modes
 from modegraft.observability.monitor import variance_metrics
 from modegraft.observability.penalties import collapse, separation
-from modegraft.observability.reduction import rows
-from modegraft.observability.replay import Pairs, ReplayBuffer, at_one_lag, pair_rows
+from modegraft.observability.ranks import Ranks
+from modegraft.observability.readout import read_out
+from modegraft.observability.replay import Pairs, ReplayBuffer, at_one_lag
+from modegraft.observability.sampling import Run, Sampler
 from modegraft.spectrum import edmd
 
 
 def pairs_of(states, times=None):
-    return pair_rows(states.double(), times, torch.Generator().manual_seed(0))
+    return Sampler(Ranks(), 0).pairs([Run(states, len(states), times)])
 
 
 @given(st.integers(1, 400), st.integers(2, 9), st.integers(1, 12))
@@ -29,7 +31,7 @@ def test_the_buffer_is_bounded_and_never_pairs_across_trajectories(batch, length
     states = 100 * torch.arange(batch)[:, None, None] + torch.arange(length)[:, None]
     for _ in range(steps):
         buffer.add(pairs_of(states))
-    stored = torch.cat(buffer.chunks)
+    stored = torch.cat(buffer.tables())
     assert 0 < len(stored) <= 500
     assert (stored[:, 2] - stored[:, 1] == 1).all()
 
@@ -39,22 +41,22 @@ def test_pairs_with_nan_stay_out_of_the_buffer():
     states[0, 2, 0], states[1, 4, 1] = math.nan, math.inf
     buffer.add(pairs_of(states))
     assert len(buffer) == 16 - 3
-    assert buffer.chunks[0].isfinite().all()
+    assert buffer.tables()[0].isfinite().all()
 
 
 def test_a_drifting_encoder_is_not_taken_for_a_slow_mode():
-    buffer = ReplayBuffer()
+    buffer = ReplayBuffer(fresh=16)
     for step in range(16):
         buffer.add(pairs_of(torch.randn(256, 2, 1) + 0.5 * step))
-    pooled = at_one_lag(torch.cat(buffer.chunks))
+    pooled = at_one_lag(torch.cat(buffer.tables()))
     assert edmd(*pooled[:2]).eigenvalues.abs() > 0.8
     assert edmd(*buffer.pairs()[:2]).eigenvalues.abs() < 0.2
 
 
 def test_a_steady_encoder_keeps_all_its_pairs():
-    buffer = ReplayBuffer()
+    buffer = ReplayBuffer(fresh=16)
     for _ in range(16):
-        buffer.add(pairs_of(torch.randn(256, 2, 3)))
+        buffer.add(pairs_of(torch.randn(512, 2, 3)))
     assert len(buffer.pairs().now) == 4096
 
 
@@ -68,7 +70,7 @@ def test_lags_that_all_differ_still_give_the_pole():
 
 def test_sampled_rows_cover_every_time():
     times = torch.arange(4.0).expand(1000, 4)[..., None]
-    assert rows([times]).unique().tolist() == [0, 1, 2, 3]
+    assert Sampler(Ranks(), 0).rows([Run(times, 1000)], 100).unique().tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +99,35 @@ def test_the_polynomial_dictionary_stays_small(dim, features):
     lifted = lift("polynomial", states, states)
     assert lifted.shape == (5, features)
     assert torch.equal(lifted[:, :dim], states)
+
+
+@given(st.integers(1, 5), st.integers(0, 3), st.floats(-2, 3))
+def test_the_readout_gives_eigenvalues_and_the_residuals_of_a_ridge_fit(width, targets, exponent):
+    table = torch.randn(200, width + targets).double() @ torch.randn(2 * [width + targets]).double()
+    table = 10**exponent * table + 5
+    joint = table.T.cov(correction=0).reshape(width + targets, -1)
+    own, shared = joint[:width, :width], joint[:width, width:]
+    eigenvalues, axes = torch.linalg.eigh(own)
+    turned = torch.cat([table[:, :width] @ axes, table[:, width:]], dim=1)
+    variances, missed = read_out(torch.cat([turned, turned[:9] * math.nan]), width, 0.1, Ranks())
+    fitted = (shared * torch.linalg.solve(own + 0.1 * torch.eye(width).double(), shared)).sum(0)
+    torch.testing.assert_close(variances, eigenvalues, atol=2e-6, rtol=1e-6)
+    torch.testing.assert_close(missed, joint.diagonal()[width:] - fitted, atol=2e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dictionary", ["linear", "polynomial", "rbf"])
+@pytest.mark.parametrize("uneven", [False, True])
+def test_a_refresh_from_kept_moments_equals_a_fit_to_all_pairs(dictionary, uneven):
+    buffer, step = ReplayBuffer(), torch.randn(3, 3) / 2
+    for added in range(12):
+        now = torch.randn(400 + added, 3) + added / 50
+        times = torch.tensor([0, 1 + uneven * (added % 3 == 0)])
+        buffer.add(pairs_of(torch.stack([now, (now @ step).tanh()], 1), times))
+        modes, pairs = Modes.refresh(dictionary, buffer), buffer.pairs()
+    expected = edmd(*(lift(dictionary, x, modes.anchors) for x in pairs[:2]))
+    assert bool(buffer.moments(dictionary)) == (dictionary != "rbf" and not uneven)
+    torch.testing.assert_close(modes.spectrum.eigenvalues[:3], expected.eigenvalues[:3])
+    torch.testing.assert_close(modes.residuals(pairs, 3), expected.residuals[:3])
 
 
 def test_separation_is_the_formula():

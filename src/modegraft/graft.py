@@ -9,19 +9,23 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from modegraft.adapter import Adapter
 from modegraft.errors import InputError, ModegraftWarning
-from modegraft.latents import Latents, Transition
+from modegraft.latents import Latents, Transition, joined
 from modegraft.observability.regularizer import ObservabilityRegularizer
 from modegraft.passes import Passes, line_search
 from modegraft.taps import Tap, restoring_modes
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+
+_LIVE: WeakSet[Graft] = WeakSet()
 
 
 class Regularizer(Protocol):
@@ -61,6 +65,13 @@ class Graft:
         except BaseException:
             self.remove()
             raise
+        _LIVE.add(self)
+
+    @staticmethod
+    def on(module: nn.Module) -> list[Graft]:
+        """The grafts that are attached to ``module`` or to a part of it, by name."""
+        parts = set(module.modules())
+        return sorted((g for g in _LIVE if g.adapter.host in parts), key=lambda graft: graft.name)
 
     def penalty(self, *, update: bool = True) -> Tensor:
         """The 0-d penalty for the training forward passes since the last call.
@@ -73,7 +84,7 @@ class Graft:
         if self._removed:
             raise InputError("This graft was removed. Call attach again for a new one.")
         waiting = self.passes.waiting()
-        passes = list(waiting)
+        passes = joined(list(waiting))
         waiting.clear()
         if not passes:
             warnings.warn(
@@ -132,6 +143,7 @@ class Graft:
 
     def remove(self) -> None:
         """Take every hook off the host. ``metrics``, ``modes`` and ``report`` stay readable."""
+        _LIVE.discard(self)
         self._tap.close()
         self.passes.close()
         self._loss, self._removed = None, True

@@ -151,7 +151,7 @@ def _run(bend: float, options: Mapping[str, Any], seed: int, steps: int) -> Run:
 
 
 def _channels(modes: Modes, states: Tensor) -> Tensor:
-    values = modes.channels(states, K)[:, :K]
+    values = modes.features(states) @ modes.unit_channels(K)[:, :K]
     return nn.functional.pad(values, (0, K - values.shape[1]))
 
 

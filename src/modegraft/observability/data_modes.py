@@ -8,9 +8,12 @@ from torch import Tensor
 
 from modegraft.latents import Latents
 from modegraft.observability.dictionaries import lift
-from modegraft.observability.reduction import covariance, narrow, rows, trajectories
-from modegraft.observability.replay import ReplayBuffer, pair_rows
-from modegraft.spectrum import edmd
+from modegraft.observability.koopman import Modes
+from modegraft.observability.ranks import Ranks
+from modegraft.observability.readout import read_out
+from modegraft.observability.reduction import narrow, stacked
+from modegraft.observability.replay import MAX_CHUNKS, Pairs, ReplayBuffer
+from modegraft.observability.sampling import Run, Sampler
 
 MIN_MODULUS = 0.5
 MAX_MODES = 16
@@ -18,10 +21,9 @@ MAX_PARENTS = 4
 PERSISTENCE = 8
 GOAL = 0.9
 READOUT_NOISE = 0.03
-EXTRA_NOISE = 0.12
-EARLY_FITS = 1, 4, 15, 64
-REFIT_EVERY = 256
-SAMPLE_EVERY = 16
+EXTRA_NOISE = 0.25
+EARLY_FITS = 1, 4, 15, 64, 256
+REFIT_EVERY = 512
 
 
 class DataModes:
@@ -38,72 +40,74 @@ class DataModes:
 
     def __init__(self, count: int | None) -> None:
         self.count = count
-        self.buffer = ReplayBuffer()
+        self.buffer = ReplayBuffer(fresh=MAX_CHUNKS)
         self.functions, self.moduli, self.noise = torch.empty(0, 0), torch.empty(0), 0.0
 
-    def update(self, passes: Sequence[Latents], step: int, generator: torch.Generator) -> None:
+    @property
+    def blur(self) -> float:
+        """The variance of the noise through which a readout sees the latent.
+
+        With it, shrinking the latent hides the modes too. Noisier input adds more, which keeps
+        the modes well above what leaks into the latent.
+        """
+        return (READOUT_NOISE + EXTRA_NOISE * self.noise) ** 2
+
+    def update(self, passes: Sequence[Latents], step: int, sampler: Sampler) -> None:
         """Sample the inputs and refit: often at first, then rarely, since data does not drift."""
         given = next((one for one in passes if one.inputs is not None), None)
         if given is None or given.inputs is None:
             return
-        if step < SAMPLE_EVERY or step % SAMPLE_EVERY == 0:
-            table = pair_rows(narrow(given.inputs.flatten(2)), given.times, generator)
-            if self.buffer.chunks and self.buffer.chunks[0].shape[1] != table.shape[1]:
-                return
-            self.buffer.add(table)
+        table = sampler.pairs([Run(given.inputs.flatten(2), len(given.inputs), given.times)])
+        if self.buffer.chunks and self.buffer.chunks[0].table.shape[1] != table.shape[1]:
+            return
+        self.buffer.add(table)
         if (step in EARLY_FITS or step % REFIT_EVERY == 0) and (pairs := self.buffer.pairs()):
-            self._fit(pairs.now, pairs.later)
+            self._fit(pairs)
 
-    def unexplained(self, passes: Sequence[Latents]) -> Tensor | None:
-        """The variance ``(channels,)`` of each mode that a linear readout of the latent misses.
-
-        The readout sees the latent through a little noise, so shrinking it hides the modes too.
-        Noisier input adds more, which keeps the modes well above what leaks into the latent.
-        A latent of d dimensions is asked for the leading d channels only.
-        """
-        blocks = []
-        for one in passes if len(self.moduli) else ():
-            frames = None if one.inputs is None else narrow(one.inputs.flatten(2))
-            if frames is not None and frames.shape[2] == len(self.functions):
-                states = trajectories(one)
-                width = states.shape[2]
-                modes = frames @ self.functions[:, :width].to(frames)
-                blocks.append(torch.cat([states, modes], dim=2))
-        if not blocks or len(table := rows(blocks)) < 2:
+    def channels(self, passes: Sequence[Latents], limit: int) -> Tensor | None:
+        """The first ``limit`` channels at every frame of ``passes``, if each shows such frames."""
+        if not len(self.moduli) or not passes or any(one.inputs is None for one in passes):
             return None
-        joint = covariance(table)
-        own, shared = joint[:width].split([width, len(joint) - width], dim=1)
-        blur = (READOUT_NOISE + EXTRA_NOISE * self.noise) ** 2 + 1e-12 * float(own.detach().trace())
-        readout = torch.linalg.solve(own + blur * torch.eye(width).to(own), shared)
-        return joint.diagonal()[width:] - (shared * readout).sum(0)
+        frames = [narrow(one.inputs.flatten(2)) for one in passes if one.inputs is not None]
+        if any(block.shape[2] != len(self.functions) for block in frames):
+            return None
+        if self.functions.device != frames[0].device:
+            self.functions, self.moduli = (x.to(frames[0]) for x in (self.functions, self.moduli))
+        return stacked(frames) @ self.functions[:, :limit]
 
     def shortfall(self, unexplained: Tensor) -> Tensor:
         """Σ |λ|⁴ relu(goal |λ| - R²)². The noise in a mode, about 1 - |λ|, need not be kept.
 
         The goal is 0.9 for clean input. It nears 1 for noisy input, or noise would fill the rest.
         """
-        moduli = self.moduli[: len(unexplained)].to(unexplained)
+        moduli = self.moduli[: len(unexplained)]
         goal = GOAL + (1 - GOAL) * self.noise
-        return (unexplained - (1 - goal * moduli)).relu().square() @ moduli**4
+        return (unexplained + (goal * moduli - 1)).relu().square() @ moduli**4
 
-    def observed(self, unexplained: Tensor) -> float:
-        """The least share of a mode's predictable variance that the readout recovers."""
-        moduli = self.moduli[: len(unexplained)].to(unexplained)
-        return float(((1 - unexplained) / moduli).min().clamp(0, 1))
+    def metrics(self, passes: Sequence[Latents]) -> dict[str, float]:
+        """How many channels are asked for, and the least share of one that a readout recovers."""
+        shown = [one for one in passes if one.inputs is not None and not one.field]
+        blocks = [narrow(one.vectors(one.states)) for one in shown]
+        width = blocks[0].shape[2] if blocks else 0
+        if (targets := self.channels(shown, width)) is None:
+            return {"data_modes": 0.0, "observed": 0.0}
+        table = torch.cat([stacked(blocks), targets], dim=1)
+        shares = (1 - read_out(table, width, self.blur, Ranks())[1]) / self.moduli[:width]
+        return {"data_modes": float(len(shares)), "observed": float(shares.min().clamp(0, 1))}
 
     def state_dict(self) -> dict[str, Any]:
-        fit = self.functions, self.moduli, self.noise
-        return {"pairs": list(self.buffer.chunks), "fit": list(fit)}
+        return {"pairs": self.buffer.tables(), "fit": [self.functions, self.moduli, self.noise]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.buffer.chunks = list(state["pairs"])
+        self.buffer.restore(state["pairs"])
         self.functions, self.moduli, self.noise = state["fit"]
 
-    def _fit(self, now: Tensor, later: Tensor) -> None:
-        spectrum = edmd(now, later)
-        now, later = now - now.mean(0), later - later.mean(0)
-        functions, owners = spectrum.channels()
-        moduli = spectrum.eigenvalues.abs().clamp(max=1)
+    def _fit(self, pairs: Pairs) -> None:
+        if (modes := Modes.fit("linear", pairs)) is None:
+            return
+        now, later = (frames - frames.mean(0) for frames in pairs[:2])
+        functions, owners = modes.spectrum.channels()
+        moduli = modes.spectrum.eigenvalues.abs().clamp(max=1)
         # The eigenvalues of white noise fill a disc of radius √(inputs / pairs).
         threshold = max(MIN_MODULUS, 3 * (now.shape[1] / len(now)) ** 0.5)
         persistent = moduli[owners] > threshold

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import combinations_with_replacement
 
 import torch
@@ -12,6 +12,9 @@ from modegraft.errors import InputError
 
 Dictionary = str | Callable[[Tensor], Tensor]
 """A name, or a torch function from float64 states ``(rows, dim)`` to ``(rows, features)``."""
+
+FIXED = "linear", "polynomial"
+"""The dictionaries that do not depend on anchors."""
 
 MAX_MONOMIALS = 256
 WAVES = 16
@@ -48,27 +51,33 @@ def lift(dictionary: Dictionary, states: Tensor, anchors: Tensor) -> Tensor:
 
 
 def _polynomial(states: Tensor, anchors: Tensor) -> Tensor:
-    padded = torch.nn.functional.pad(states, (1, 0), value=1.0)
-    first, second, third = (padded[:, index] for index in _monomials(states.shape[1]))
-    return first * second * third
+    # With a feature to a row, each factor is a copy of whole rows.
+    padded = torch.nn.functional.pad(states.T, (0, 0, 1, 0), value=1.0).contiguous()
+    first, *others = (padded.index_select(0, i) for i in _monomials(states.shape[1], states.device))
+    return reduce(torch.mul, others, first).T
 
 
 @lru_cache(maxsize=8)
-def _monomials(dim: int) -> tuple[list[int], ...]:
-    """The three factors of each monomial, 0 standing for none: cubics if they are few enough."""
+def _monomials(dim: int, device: torch.device) -> Tensor:
+    """The factors ``(degree, monomials)``, 0 standing for none: cubics if they are few enough."""
     for degree in 3, 2:
         if math.comb(dim + degree, degree) <= MAX_MONOMIALS:
             terms = list(combinations_with_replacement(range(dim + 1), degree))[1:]
             break
     else:
         terms = [(i,) * degree for degree in (1, 2) for i in range(1, dim + 1)]
-    return tuple(map(list, zip(*((0, 0, *term)[-3:] for term in terms), strict=True)))
+    return torch.tensor([(0, 0, *term)[-degree:] for term in terms], device=device).T.contiguous()
 
 
 def _fourier(states: Tensor, anchors: Tensor) -> Tensor:
-    waves = torch.randn(states.shape[1], WAVES, generator=torch.Generator().manual_seed(0))
-    phases = (states - anchors.mean(0)) @ waves.to(states) / _radius(anchors)
+    phases = (states - anchors.mean(0)) @ _waves(states.shape[1], states.device) / _radius(anchors)
     return torch.cat([states, phases.cos(), phases.sin()], dim=1)
+
+
+@lru_cache(maxsize=8)
+def _waves(dim: int, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(dim, WAVES, generator=generator, dtype=torch.float32).to(device).double()
 
 
 def _rbf(states: Tensor, anchors: Tensor) -> Tensor:

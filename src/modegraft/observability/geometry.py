@@ -70,7 +70,7 @@ def critical(function: Function, starts: Tensor, reach: float) -> Points:
             torch.linalg.solve(normal, bend @ slope[..., None])[..., 0], reach
         )
     slope, bend = _derivatives(function, points)
-    found = slope.norm(dim=1) <= 0.01 * reach * bend.flatten(1).norm(dim=1)
+    found = slope.norm(dim=1) <= 1e-4 * reach * bend.flatten(1).norm(dim=1)
     return Points(root_determinant(bend), _nearness(points - starts, reach) * found)
 
 
@@ -80,15 +80,18 @@ def root_determinant(matrices: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def special_points(modes: Modes, count: int | None, states: Tensor) -> dict[str, Points]:
-    """``zero_level`` and ``critical`` points of the leading real modes, found from ``states``."""
+def special_points(
+    modes: Modes, count: int | None, starts: Tensor, reach: float
+) -> dict[str, Points]:
+    """``zero_level`` and ``critical`` points of the leading real modes, found from ``starts``.
+
+    ``reach``, the spread of the states, says how far from its start a point may lie.
+    """
     real = modes.spectrum.eigenvalues[:count].imag == 0
-    reach = float(states.detach().var(0, correction=0).sum().sqrt())
-    if not (real.any() and reach > 0):
+    if not (real.any() and len(starts) and reach > 0):
         return {}
-    starts = states[:: max(len(states) // STARTS, 1)][:STARTS]
     # Each mode gets its own copy of the starts, so that one backward pass serves them all.
-    coefficients = modes.spectrum.functions[:, :count][:, real].real.T.to(states)
+    coefficients = modes.spectrum.functions[:, :count][:, real].real.T.to(starts)
     coefficients = coefficients.repeat_interleave(len(starts), dim=0)
     starts = starts.repeat(int(real.sum()), 1)
 
@@ -96,7 +99,7 @@ def special_points(modes: Modes, count: int | None, states: Tensor) -> dict[str,
         return (modes.features(points) * coefficients).sum(1)
 
     found = {"zero_level_gradient": zero_level(function, starts, reach)}
-    if modes.dictionary != "linear" and states.shape[1] <= MAX_HESSIAN:
+    if modes.dictionary != "linear" and starts.shape[1] <= MAX_HESSIAN:
         found["critical_curvature"] = critical(function, starts, reach)
     return found
 

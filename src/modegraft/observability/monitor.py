@@ -7,11 +7,11 @@ from torch import Tensor
 
 from modegraft.latents import Latents
 from modegraft.observability.expansion import expansion
-from modegraft.observability.geometry import special_points
+from modegraft.observability.geometry import STARTS, special_points
 from modegraft.observability.koopman import DUPLICATE_GAP, NOISY_RESIDUAL, STABLE, Modes
 from modegraft.observability.penalties import singular_values
-from modegraft.observability.reduction import covariance, leading_variances, resolved
-from modegraft.observability.replay import Pairs
+from modegraft.observability.reduction import covariance
+from modegraft.observability.replay import ReplayBuffer
 
 MAX_DIRECTIONS = 32
 LEADING = 4
@@ -40,7 +40,8 @@ def variance_metrics(states: Tensor) -> dict[str, float]:
     """Figures of the principal variances of ``(rows, dim)``. All are 0 without rows."""
     if not len(states):
         return dict.fromkeys(VARIANCE_KEYS, 0.0)
-    variances = leading_variances(covariance(states), resolved(states, MAX_DIRECTIONS))
+    resolved = max(min(MAX_DIRECTIONS, len(states) // 2), 1)
+    variances = torch.linalg.eigvalsh(covariance(states))[-resolved:].clamp(min=0)
     # What rounding leaves of a constant is not variance.
     variances = variances * (variances > 1e-26 * states.square().mean())
     shares = variances / variances.sum().clamp(min=1e-300)
@@ -62,26 +63,26 @@ def smallest_singular_values(values: Tensor) -> tuple[float, float]:
     return raw, scale_free
 
 
-def mode_metrics(modes: Modes | None, pairs: Pairs | None, count: int | None) -> dict[str, float]:
+def mode_metrics(modes: Modes | None, buffer: ReplayBuffer, count: int | None) -> dict[str, float]:
     """The worst figures among the leading modes. All are 0 without modes."""
     figures = dict.fromkeys(MODE_KEYS, 0.0)
-    if modes is None or pairs is None:
+    if modes is None or (pairs := buffer.pairs()) is None:
         return figures
     count = count or LEADING
-    raw, scale_free = smallest_singular_values(modes.channels(pairs.now, count))
+    values = modes.features(pairs.now) @ modes.unit_channels(count)
+    raw, scale_free = smallest_singular_values(values)
+    starts = pairs.now[:: max(len(pairs.now) // STARTS, 1)][:STARTS]
+    points = special_points(modes, count, starts, buffer.spread)
     return (
         figures
-        | {
-            name: found.smallest()
-            for name, found in special_points(modes, count, pairs.now).items()
-        }
+        | {name: found.smallest() for name, found in points.items()}
         | {
             "modes": float(len(modes.spectrum.eigenvalues)),
             "mode_sigma_min": raw,
             "mode_sigma_min_scale_free": scale_free,
             "eigenvalue_gap": float(modes.gaps()[:count].min()),
-            "residual": float(modes.spectrum.residuals[:count].max()),
-            "stability": float(modes.stability(pairs)[:count].min()),
+            "residual": float(modes.residuals(pairs, count).max()),
+            "stability": float(modes.stability(pairs, count).min()),
         }
     )
 
@@ -93,7 +94,7 @@ def expansion_metrics(passes: Sequence[Latents]) -> dict[str, float]:
             # A field's transition is costly, and holds only for the frame that it was recorded on.
             effort = {"steps": 1, "directions": 4} if one.field else {}
             states = one.states.detach()
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[states.device] if states.is_cuda else []):
                 found = expansion(one.transition, states[:, 0], states.flatten(0, 1), **effort)
             return dict(zip(("expansion", "expansion_along_data"), found, strict=True))
     return {}

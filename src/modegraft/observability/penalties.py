@@ -16,7 +16,7 @@ def singular_values(values: Tensor) -> Tensor:
 
 def separation(values: Tensor) -> Tensor:
     """-log(σ_min(A)² + δ) + α‖AᵀA - I‖²_F, for modes at states, A ``(states, channels)``."""
-    identity = torch.eye(values.shape[1]).to(values)
+    identity = torch.eye(values.shape[1], dtype=values.dtype, device=values.device)
     orthogonality = (values.T @ values - identity).square().sum()
     return -(singular_values(values)[0] + DELTA).log() + ALPHA * orthogonality
 
@@ -27,6 +27,6 @@ def spread(variances: Tensor, size: Tensor | float) -> Tensor:
 
 
 def collapse(variances: Tensor) -> Tensor:
-    """Both terms of ``separation`` as hinges, 0 once each of the rising variances is ``FLOOR``²."""
+    """Both terms of ``separation`` as hinges, 0 once each of the variances is ``FLOOR``²."""
     relative = variances / FLOOR**2
-    return (-(relative[0] + DELTA).log()).relu() + (1 - relative).relu().square().sum()
+    return (-(relative.min() + DELTA).log()).relu() + (1 - relative).relu().square().sum()

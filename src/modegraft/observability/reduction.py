@@ -7,10 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from modegraft.latents import Latents
-
 MAX_WIDTH = 128
-MAX_ROWS = 1024
 
 
 def narrow(vectors: Tensor) -> Tensor:
@@ -28,22 +25,10 @@ def narrow(vectors: Tensor) -> Tensor:
     return signed.unflatten(-1, (-1, MAX_WIDTH)).sum(-2).double()
 
 
-def trajectories(latents: Latents, states: Tensor | None = None) -> Tensor:
-    """A pass's states, or others laid out like them, as ``(samples, time, dim)``."""
-    return narrow(latents.vectors(latents.states if states is None else states))
-
-
-def rows(blocks: Sequence[Tensor]) -> Tensor:
-    """At most ``MAX_ROWS`` finite rows, spread over blocks ``(samples, time, dim)``."""
+def stacked(blocks: Sequence[Tensor]) -> Tensor:
+    """Blocks ``(samples, time, dim)`` as one table ``(rows, dim)``."""
     flat = [block.flatten(0, 1) for block in blocks]
-    table = flat[0] if len(flat) == 1 else torch.cat(flat)
-    if len(table) > MAX_ROWS:
-        # A stride that divided the length of a trajectory would always pick the same times.
-        stride = math.ceil(len(table) / MAX_ROWS)
-        while math.gcd(stride, blocks[0].shape[1]) > 1:
-            stride += 1
-        table = table[::stride]
-    return finite(table)
+    return torch.cat(flat) if flat[1:] else flat[0]
 
 
 def finite(table: Tensor) -> Tensor:
@@ -54,24 +39,13 @@ def finite(table: Tensor) -> Tensor:
 def covariance(table: Tensor) -> Tensor:
     """AᵀA / M for the M centred rows A of ``(rows, dim)``."""
     centred = table - table.mean(0)
-    return centred.T @ centred / len(table)
+    return centred.T @ centred / max(len(table), 1)
 
 
-def rough_variance(states: Tensor) -> float:
-    """The mean variance of ``(batch, time, *latent)`` across a few of its states."""
-    few = states.detach()[:8, -4:]
-    return float((few - few.mean((0, 1))).abs().square().mean())
-
-
-def leading_variances(matrix: Tensor, count: int) -> Tensor:
-    """The ``count`` largest eigenvalues of a covariance, rising."""
-    # Unlike eigenvectors, eigenvalues have a finite gradient where they coincide.
-    return torch.linalg.eigvalsh(matrix)[-count:].clamp(min=0)
-
-
-def resolved(table: Tensor, cap: int) -> int:
-    """How many directions, up to ``cap``, the rows of ``(rows, dim)`` are enough to measure."""
-    return max(min(cap, table.shape[1], len(table) // 2), 1)
+def principal_axes(table: Tensor) -> tuple[Tensor, Tensor]:
+    """The falling variances ``(dim,)`` of ``(rows, dim)``, and their axes as columns."""
+    variances, axes = torch.linalg.eigh(covariance(table))
+    return variances.flip(0), axes.flip(1)
 
 
 @lru_cache(maxsize=8)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -14,25 +13,21 @@ from torch import Tensor
 from modegraft.errors import InputError, check_count
 from modegraft.latents import Latents
 from modegraft.observability import monitor as metrics
+from modegraft.observability import reference
 from modegraft.observability.data_modes import DataModes
-from modegraft.observability.default import default_terms
+from modegraft.observability.default import DefaultForm, Subspace
 from modegraft.observability.dictionaries import Dictionary, check_dictionary
-from modegraft.observability.geometry import special_points
 from modegraft.observability.koopman import Modes, mode_table
-from modegraft.observability.pairing import paired
-from modegraft.observability.penalties import separation
-from modegraft.observability.reduction import finite, rough_variance, rows, trajectories
-from modegraft.observability.replay import ReplayBuffer, at_one_lag
-from modegraft.observability.schedule import Schedule
+from modegraft.observability.ranks import Ranks
+from modegraft.observability.replay import ReplayBuffer
+from modegraft.observability.sampling import Run, Sampler, successive
+from modegraft.observability.schedule import PERIOD, Schedule
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-REFERENCE_WEIGHT = 1e-2
-REFERENCE_MODES = 4
-REFRESH_EVERY = 10
-TRANSITION_EVERY = 50
-FEED_EVERY = 4
+TRANSITION_EVERY = 4 * PERIOD
+METRIC_ROWS = 1024
 MAX_HISTORY = 512
 
 
@@ -56,6 +51,8 @@ class ObservabilityRegularizer:
         data_modes: Whether the default form uses the modes of the input, where it can see them.
         samples: How many states the reference form samples. By default, one for each channel.
         differentiable: Whether the reference form lets gradients through EDMD.
+        distributed: Whether the processes of a running ``torch.distributed`` group train one model,
+            and so pool their states. Each must then take every step.
     """
 
     def __init__(
@@ -71,6 +68,7 @@ class ObservabilityRegularizer:
         data_modes: bool = True,
         samples: int | None = None,
         differentiable: bool = False,
+        distributed: bool = True,
     ) -> None:
         if form not in ("default", "reference"):
             raise InputError(f"form is {form!r}. Pass 'default' or 'reference'.")
@@ -80,7 +78,7 @@ class ObservabilityRegularizer:
                 "samples and differentiable belong to the reference form. "
                 "Pass form='reference' too, or leave them out."
             )
-        usual = (REFERENCE_MODES, "polynomial") if self.reference else (None, "linear")
+        usual = (reference.MODES, "polynomial") if self.reference else (None, "linear")
         self.count = usual[0] if modes is None else check_count("modes", modes)
         self.dictionary = check_dictionary(usual[1] if dictionary is None else dictionary)
         self.schedule = Schedule(check_count("total_steps", total_steps))
@@ -89,12 +87,14 @@ class ObservabilityRegularizer:
         self.samples = None if samples is None else check_count("samples", samples)
         self.differentiable = _check_flag("differentiable", differentiable)
         self.uses_data = _check_flag("data_modes", data_modes)
+        self.distributed = _check_flag("distributed", distributed)
         self.buffer, self.data = ReplayBuffer(), DataModes(self.count)
         self._records: list[dict[str, float]] = []
-        self._generator = torch.Generator().manual_seed(0)
+        self._default = DefaultForm()
         self._width: int | None = None
         self._modes: Modes | None = None
         self._survey: dict[str, float] = {}
+        self._measured: dict[str, float] = {}
         self._latest: tuple[Tensor, list[Latents]] | None = None
 
     def __call__(
@@ -129,57 +129,57 @@ class ObservabilityRegularizer:
         """Count the step, feed the replay buffer, and refresh the modes and metrics when due."""
         self._check_width(passes)
         schedule = self.schedule
-        schedule.advance()
-        refresh = schedule.every(REFRESH_EVERY) and self.weight and (self.count or self.geometry)
-        due = bool(refresh or schedule.surveys or schedule.every(TRANSITION_EVERY))
-        feeds = due or schedule.every(FEED_EVERY) or len(self.buffer) < self.buffer.capacity // 4
-        if feeds and (table := paired(passes, self._generator, step=due)) is not None:
-            self.buffer.add(table)
+        schedule.step += 1
+        if not (schedule.stands_for or schedule.surveys):
+            return
+        sampler = self._sampler()
+        steps = schedule.surveys or schedule.every(TRANSITION_EVERY)
+        uses_modes = self.weight and (self.count or self.geometry)
+        refresh = uses_modes and schedule.every(PERIOD)
+        self.buffer.add(sampler.pairs(successive(passes, bool(steps or refresh))))
         if self.uses_data:
-            self.data.update(passes, schedule.step, self._generator)
-        if refresh or schedule.surveys:
-            pairs = self.buffer.pairs()
-            found = Modes.fit(self.dictionary, pairs)
-            self._modes = found if refresh else self._modes
-            if schedule.surveys:
-                fresh = metrics.mode_metrics(found, pairs, self.count)
-                fresh |= metrics.expansion_metrics(passes)
-                # The keys of the first step stay, whatever later passes look like.
-                self._survey = {k: fresh.get(k, v) for k, v in (self._survey or fresh).items()}
+            self.data.update(passes, schedule.step, sampler)
+        found = Modes.refresh(self.dictionary, self.buffer) if refresh or schedule.surveys else None
+        self._modes = found if refresh else self._modes
+        if schedule.stands_for and self.weight and not self.reference:
+            self._default.review(passes, schedule.early, self._subspace(), sampler)
+        if schedule.surveys:
+            fresh = metrics.mode_metrics(found, self.buffer, self.count)
+            fresh |= metrics.expansion_metrics(passes)
+            # The keys of the first step stay, whatever later passes look like.
+            self._survey = {k: fresh.get(k, v) for k, v in (self._survey or fresh).items()}
 
     def loss(self, passes: Sequence[Latents]) -> Tensor:
         """The 0-d penalty under the present modes and weight."""
-        schedule, first, found = self.schedule, passes[0].states, []
-        size = 0.0 if schedule.early else rough_variance(first)
-        if self.weight and not schedule.rests(size):
-            found = [term for term in self._terms(passes) if term != 0]
-            schedule.slack, schedule.size = not (found or self.reference or self.geometry), size
+        first, terms = passes[0].states, self._terms(passes) if self.weight else []
         # An empty sum is a 0 that backward() accepts, even where the states are not finite.
-        total = self.weight * sum(found[1:], found[0]) if found else first[:0].sum().real
+        total = self.weight * sum(terms[1:], terms[0]) if terms else first[:0].sum().real
         total = total.to(torch.promote_types(first.real.dtype, torch.float32))
-        kept = [Latents(one.states.detach(), field=one.field, inputs=one.inputs) for one in passes]
-        self._latest = total.detach(), kept
-        if schedule.surveys:
+        kept = [
+            Latents(one.states.detach(), field=one.field, inputs=one.inputs, density=one.density)
+            for one in passes
+        ]
+        self._latest, self._measured = (total.detach(), kept), {}
+        if self.schedule.surveys:
             self._records = self.history()
             if len(self._records) > MAX_HISTORY:
                 del self._records[1:-1:2]
         return total
 
     def metrics(self) -> dict[str, float]:
-        """Figures of the latest step and the latest survey of the modes. Empty at first."""
-        if self._latest is None:
-            return {}
-        total, passes = self._latest
-        unexplained = self.data.unexplained(passes)
-        return {
-            "penalty": float(total),
-            "weight": self.weight * (1.0 if self.reference else self.schedule.early),
-            **metrics.variance_metrics(rows([trajectories(one) for one in passes])),
-            "pairs": float(len(self.buffer)),
-            "data_modes": 0.0 if unexplained is None else float(len(unexplained)),
-            "observed": 0.0 if unexplained is None else self.data.observed(unexplained),
-            **self._survey,
-        }
+        """Figures of this process's latest batch, and the latest survey. Empty at first."""
+        if self._latest is not None and not self._measured:
+            total, passes = self._latest
+            states = Sampler(Ranks(), 0).rows([Run.of(one) for one in passes], METRIC_ROWS)
+            self._measured = {
+                "penalty": float(total),
+                "weight": self.weight * (1.0 if self.reference else self.schedule.early),
+                **metrics.variance_metrics(states),
+                "pairs": float(len(self.buffer)),
+                **self.data.metrics(passes),
+                **self._survey,
+            }
+        return dict(self._measured)
 
     def history(self) -> list[dict[str, float]]:
         """``metrics`` with their ``step``, at each survey and at the latest step."""
@@ -197,14 +197,14 @@ class ObservabilityRegularizer:
                 "forward pass that spans two times or more, or attach with transition=."
             )
         with torch.no_grad():
-            return mode_table(Modes.fit(self.dictionary, pairs), pairs, self.count)
+            return mode_table(self.dictionary, pairs, self.count)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything needed to resume, as tensors and plain values."""
         return {
-            "schedule": asdict(self.schedule),
-            "pairs": list(self.buffer.chunks),
-            "generator": self._generator.get_state(),
+            "schedule": dict(vars(self.schedule)),
+            "pairs": self.buffer.tables(),
+            "default": dict(vars(self._default)),
             "modes": self._modes and self._modes.state(),
             "data": self.data.state_dict(),
             "survey": dict(self._survey),
@@ -213,43 +213,43 @@ class ObservabilityRegularizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from ``state_dict``."""
-        self.schedule = Schedule(**state["schedule"] | {"total_steps": self.schedule.total_steps})
-        self.buffer.chunks = list(state["pairs"])
-        self._generator.set_state(state["generator"].cpu())
+        self.schedule.step = state["schedule"]["step"]
+        self._default = DefaultForm(**state.get("default", {}))
+        self.buffer.restore(state["pairs"])
         self._modes = Modes.restore(self.dictionary, state["modes"])
         self.data.load_state_dict(state["data"])
         self._survey, self._records = dict(state["survey"]), list(state["records"])
 
-    def _terms(self, passes: Sequence[Latents]) -> Iterator[Tensor]:
+    def _terms(self, passes: Sequence[Latents]) -> list[Tensor]:
+        schedule, modes, terms = self.schedule, self._modes, []
         if not self.reference:
-            yield from default_terms(
-                passes, self.schedule.early, self.data, self._modes, self.count
-            )
-        if not (self.reference or self.geometry) or (modes := self._modes) is None:
-            return
-        # Seeded by the step, so that every evaluation within one step samples alike.
-        generator = torch.Generator().manual_seed(self.schedule.step + 1)
-        states = rows([trajectories(one) for one in passes])
-        states = states[torch.randperm(len(states), generator=generator)]
-        if not len(states):
-            return
+            if schedule.step < 0:
+                with torch.no_grad():
+                    self._default.review(passes, 1.0, Subspace(), self._sampler())
+            term = self._default.loss(passes, schedule, self.data, self._subspace(), self._ranks())
+            terms += [] if term is None else [term]
+        geometric = self.geometry and schedule.every(PERIOD)
+        if modes is None or not (self.reference or geometric):
+            return terms
+        runs, sampler = [Run.of(one) for one in passes], self._sampler()
         if self.differentiable:
-            modes = self._live_modes(passes, modes.anchors, generator) or modes
+            modes = reference.live_modes(modes, passes, sampler)
         if self.reference:
-            values = modes.channels(states, self.count)
-            yield REFERENCE_WEIGHT * separation(values[: self.samples or values.shape[1]])
-        if self.geometry and self.schedule.every(REFRESH_EVERY):
-            for points in special_points(modes, self.count or REFERENCE_MODES, states).values():
-                yield REFERENCE_WEIGHT * self.geometry * points.penalty()
+            terms += reference.separation_term(modes, self.count, runs, self.samples, sampler)
+        if geometric:
+            found = reference.geometric_terms(modes, self.count, runs, self.buffer.spread, sampler)
+            terms += [self.geometry * term for term in found]
+        return terms
 
-    def _live_modes(
-        self, passes: Sequence[Latents], anchors: Tensor, generator: torch.Generator
-    ) -> Modes | None:
-        """Modes of this step's own pairs, which unlike stored ones carry a gradient."""
-        table = paired(passes, generator, step=False)
-        if table is None or not len(table := finite(table)):
-            return None
-        return Modes.fit(self.dictionary, at_one_lag(table), anchors, differentiable=True)
+    def _ranks(self) -> Ranks:
+        return Ranks.joined() if self.distributed else Ranks()
+
+    def _sampler(self) -> Sampler:
+        """Seeded by the step, so that every evaluation within one step draws alike."""
+        return Sampler(self._ranks(), self.schedule.step + 1)
+
+    def _subspace(self) -> Subspace:
+        return Subspace(self._modes if self.count else None, self.count)
 
     def _check_width(self, passes: Sequence[Latents]) -> None:
         for one in passes:

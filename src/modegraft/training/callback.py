@@ -17,7 +17,7 @@ from modegraft.api import attach
 from modegraft.errors import InputError, ModegraftWarning
 from modegraft.graft import Graft
 from modegraft.registry import registry
-from modegraft.taps import Tap, patched
+from modegraft.taps import patched
 
 # A trainer takes a callback outside a list only if it derives from that trainer's own base.
 _Twin: Any
@@ -58,6 +58,8 @@ class GraftCallback(pl.Callback, _Twin):
         options = dict(self.options)
         if "total_steps" in self._takes and options.get("total_steps") is None:
             options["total_steps"] = _batches(trainer)
+        if "distributed" in self._takes and options.get("distributed") is None:
+            options["distributed"] = trainer.world_size > 1
         earlier, graft = self.graft, attach(pl_module, self.method, **options)
         self.graft, self._logged = graft, False
         self._undo.callback(graft.remove)
@@ -152,9 +154,6 @@ class EnvironmentCallback(GraftCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        others: list[GraftCallback | Tap] = [
-            *(c for c in callbacks if isinstance(c, GraftCallback) and c is not self),
-            *(tap for module in pl_module.modules() for tap in Tap.on(module)),
-        ]
-        if all(other.method != self.method for other in others):
+        given = [c.method for c in callbacks if isinstance(c, GraftCallback) and c is not self]
+        if self.method not in given + [graft.name for graft in Graft.on(pl_module)]:
             super().on_train_start(trainer, pl_module)

@@ -1,0 +1,243 @@
+"""What the regularizer costs: in a training step, in an EDMD refresh, and in memory.
+
+    python integration/benchmarks/speed_regularizer.py
+
+A step's time is the mean over a whole run, so its warm-up, surveys and refreshes all count.
+"""
+
+import logging
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+from threading import Barrier, Lock
+
+import pytorch_lightning as pl
+import torch
+from deeptime.basis import Identity, Monomials
+from deeptime.decomposition import EDMD
+from kooplearn.linear_model import Ridge
+from neuralop.models import FNO
+from torch import nn
+from torchdyn.core import NeuralODE
+
+import modegraft as mg
+from modegraft.experiments.comparison import mlp, random_windows
+from modegraft.experiments.systems import two_tone
+from modegraft.observability.koopman import Modes
+from modegraft.observability.replay import CAPACITY, ReplayBuffer
+from modegraft.observability.sampling import PAIRS_PER_FEED
+
+STEPS = 600
+FORMS = {
+    "Training step, default regularizer": ({}, "at most 1.05x"),
+    "Training step, every reference term": ({"form": "reference"}, "at most 1.3x"),
+}
+
+
+class Learner(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.series = two_tone(256, 80, torch.Generator().manual_seed(0))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 1e-3)
+
+
+class Recurrent(Learner):
+    def __init__(self, width, batch, length):
+        super().__init__()
+        self.shape = batch, length + 1
+        self.gru, self.head = nn.GRU(12, width, batch_first=True), nn.Linear(width, 12)
+
+    def training_step(self, _):
+        window = random_windows(self.series, *self.shape)
+        return (self.head(self.gru(window[:, :-1])[0]) - window[:, 1:]).square().mean()
+
+
+class Field(nn.Sequential):
+    def forward(self, t, x, args=None):
+        return super().forward(x)
+
+
+class Flow(Learner):
+    """A neural ODE on the sensors or, with ``latent``, between an encoder and a decoder."""
+
+    def __init__(self, width, batch, length, latent=None):
+        super().__init__()
+        self.shape, size = (batch, length), latent or 12
+        field = Field(nn.Linear(size, width), nn.Tanh(), nn.Linear(width, size))
+        self.node = NeuralODE(field, solver="rk4", return_t_eval=False)
+        self.encoder, self.decoder = (mlp(12, size), mlp(size, 12)) if latent else (None, None)
+
+    def training_step(self, _):
+        window, times = random_windows(self.series, *self.shape), torch.arange(self.shape[1]) / 4
+        states = self.encoder(window) if self.encoder else window
+        forecast = self.node(states[:, 0], times).transpose(0, 1)
+        loss = (forecast - states).square().mean()
+        return loss + (self.decoder(forecast) - window).square().mean() if self.decoder else loss
+
+
+class Operator(Learner):
+    def __init__(self, width, batch, grid):
+        super().__init__()
+        self.batch, self.fields = batch, torch.randn(64, 1, *grid).cumsum(2) / grid[0] ** 0.5
+        self.fno = FNO((12,) * len(grid), in_channels=1, out_channels=1, hidden_channels=width)
+
+    def training_step(self, _):
+        frames = self.fields[torch.randint(64, (self.batch,))]
+        return (self.fno(frames) - frames.roll(1, 2)).square().mean()
+
+
+SMALL = {
+    "neural ODE, 64 wide, 64 x 8 states": partial(Flow, 64, 64, 8),
+    "latent neural ODE, 64 wide, 64 x 8 states": partial(Flow, 64, 64, 8, latent=4),
+    "FNO, 16 wide, 16 x 64 points": partial(Operator, 16, 16, (64,)),
+    "GRU, 32 wide, 32 x 16 states": partial(Recurrent, 32, 32, 16),
+}
+LARGE = {
+    "neural ODE, 256 wide, 128 x 16 states": partial(Flow, 256, 128, 16),
+    "FNO, 16 wide, 8 x 32 x 32 points": partial(Operator, 16, 8, (32, 32)),
+    "GRU, 128 wide, 64 x 32 states": partial(Recurrent, 128, 64, 32),
+}
+
+
+def row(work, size, peer, ours, theirs, target):
+    return dict(work=work, size=size, peer=peer, ours=ours, theirs=theirs, target=target)  # noqa: C408
+
+
+def stepper(make, options=None, penalised=True):
+    """A function that takes one training step of a new model, grafted if there are options."""
+    model = make()
+    graft = None if options is None else mg.attach(model, **{"total_steps": STEPS} | options)
+    optimizer = model.configure_optimizers()
+
+    def step():
+        optimizer.zero_grad()
+        loss = model.training_step(None)
+        (loss + graft.penalty() if graft and penalised else loss).backward()
+        optimizer.step()
+
+    return step
+
+
+def in_turns(works, count):
+    """The seconds of each of ``count`` calls of each work. Who goes first changes every round."""
+    seconds = [[] for _ in works]
+    for turn in range(count):
+        for place in range(len(works)):
+            index, began = (place + turn) % len(works), time.process_time()
+            works[index]()
+            seconds[index].append(time.process_time() - began)
+    return seconds
+
+
+def step_rows(size, make):
+    steppers = [stepper(make), *(stepper(make, options) for options, _ in FORMS.values())]
+    plain, *grafted = (sum(each) / STEPS for each in in_turns(steppers, STEPS))
+    for (work, (_, target)), ours in zip(FORMS.items(), grafted, strict=True):
+        yield row(work, size, "the step without it", ours, plain, target)
+
+
+class Turns(pl.Callback):
+    """Times the batches of a trainer that takes turns with another, in another thread."""
+
+    def __init__(self, together, alone):
+        self.together, self.alone, self.seconds = together, alone, 0.0
+
+    def on_train_batch_start(self, *_):
+        self.together.wait(timeout=60)
+        self.alone.acquire()
+        self.began = time.thread_time()
+
+    def on_train_batch_end(self, *_):
+        self.seconds += time.thread_time() - self.began
+        self.alone.release()
+
+
+def callback_row(size, make):
+    def fit(model, *callbacks):
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+        trainer = pl.Trainer(
+            accelerator="cpu", max_epochs=1, callbacks=list(callbacks), **quiet,
+            enable_model_summary=False,
+        )  # fmt: skip
+        trainer.fit(model, range(STEPS))
+        return callbacks[0].seconds / STEPS
+
+    shared = Barrier(2), Lock()
+    with ThreadPoolExecutor(2) as pool:
+        ours = pool.submit(fit, make(), Turns(*shared), mg.GraftCallback())
+        theirs = pool.submit(fit, make(), Turns(*shared))
+    work, peer = "Lightning step, default regularizer", "the step without the callback"
+    return row(work, size, peer, ours.result(), theirs.result(), "at most 1.05x")
+
+
+def refresh_rows(dim, dictionary):
+    """New pairs arrive, and the modes of the latest ``CAPACITY`` are found."""
+    turn = torch.linalg.qr(torch.randn(dim, dim)).Q.double()
+    states = [torch.randn(dim).double()]
+    for _ in range(CAPACITY):
+        states.append(0.95 * states[-1] @ turn + 0.3 * torch.randn(dim))
+    series, buffer = torch.stack(states), ReplayBuffer()
+    chunks = list(
+        torch.cat([torch.ones(CAPACITY, 1), series[:-1], series[1:]], 1).split(PAIRS_PER_FEED)
+    )
+    for chunk in chunks:
+        buffer.add(chunk)
+    series, basis = series.numpy(), Monomials(3, dim) if dictionary == "polynomial" else Identity()
+
+    def ours():
+        chunks.append(chunks.pop(0))
+        buffer.add(chunks[-1])
+        return Modes.refresh(dictionary, buffer).spectrum.eigenvalues
+
+    def deeptime():
+        return EDMD(basis).fit((series[:-1], series[1:])).fetch_model().eigenvalues
+
+    def kooplearn():
+        features = basis(series)
+        ridge = Ridge(n_components=features.shape[1], reduced_rank=False, eigen_solver="dense")
+        return ridge.fit(features).eig()
+
+    if (miss := abs(ours()[0].item() - deeptime()).min()) > 1e-3:
+        raise AssertionError(f"the leading eigenvalue is {miss:.2g} from deeptime's")
+    own, *peers = map(median, in_turns([ours, deeptime, kooplearn], 15))
+    size = f"{CAPACITY:,} pairs, {dim} dimensions, {dictionary}"
+    for peer, theirs in zip(["deeptime", "kooplearn"], peers, strict=True):
+        yield row("EDMD refresh", size, f"refitting with {peer}", own, theirs, "2x faster")
+
+
+def rows():
+    """Each measurement, with ``ours`` and ``theirs`` in seconds of one thread."""
+    torch.set_num_threads(1)
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    for size, make in (SMALL | LARGE).items():
+        yield from step_rows(size, make)
+    for size, make in SMALL.items():
+        yield callback_row(size, make)
+    for case in (4, "polynomial"), (8, "polynomial"), (16, "linear"), (128, "linear"):
+        yield from refresh_rows(*case)
+
+
+def memory():
+    """The resident MB at steps 1,000 and 10,000, on Linux. One of two grafts is never asked."""
+    make, resident = partial(Recurrent, 32, 32, 2), []
+    steps = stepper(make, {"total_steps": 10_000}), stepper(make, {}, penalised=False)
+    for count in 1_000, 9_000:
+        for step in steps * count:
+            step()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        resident.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
+    return tuple(resident)
+
+
+if __name__ == "__main__":
+    for found in rows():
+        ours, theirs = found["ours"], found["theirs"]
+        figures = f"{1e3 * ours:.3g} ms", f"{1e3 * theirs:.3g} ms", f"{ours / theirs:.2f}x"
+        print(found["work"], found["size"], found["peer"], *figures, found["target"], sep=" | ")
+    print("Resident MB at steps 1,000 and 10,000: {:.1f} and {:.1f}".format(*memory()))
