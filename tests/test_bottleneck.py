@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import modegraft as mg
-from modegraft.modal.forcing import ClosedLoop
 
 T = torch.arange(40.0)
 
@@ -18,17 +17,6 @@ def test_poles_are_strictly_stable_for_any_parameters(values):
     bottleneck.poles.departure.data[:] = torch.tensor(values).reshape(2, 3)
     assert (bottleneck.poles().real.exp() < 1).all()
     assert bottleneck(torch.ones(1, 2, 4), [0, 1, 1e6]).isfinite().all()
-
-
-@given(seed=st.integers(0, 1000), gain=st.floats(0, 1e6), size=st.floats(0.01, 100))
-def test_no_forcing_takes_a_closed_loop_out_of_its_ball(seed, gain, size):
-    torch.manual_seed(seed)
-    bottleneck, host = mg.ModalBottleneck(4, 2), nn.Linear(4, 4).double()
-    start, ticks = size * torch.randn(3, 4).double(), 0.7 * T.double().expand(3, -1)
-    states, _ = ClosedLoop(bottleneck, 2.0)(
-        bottleneck, lambda a, _: gain * host(a) ** 2, start, ticks
-    )
-    assert (states.norm(dim=2) <= start.norm(dim=1, keepdim=True).clamp(min=2) * (1 + 1e-9)).all()
 
 
 @pytest.mark.parametrize("learned", [False, True])

@@ -15,7 +15,7 @@ from modegraft import (
 from modegraft.data.trajectories import Trajectories
 from modegraft.hookspecs import Factory
 from modegraft.stack import Stack, StackRegularizer
-from modegraft.wrapping import start_from_data
+from modegraft.training.choose import modal_model
 
 
 # attach reads a method's options from its factory's signature, which here is the class's.
@@ -35,7 +35,7 @@ def modal(
             "The modal bottleneck starts from data, so it cannot be attached. "
             "Call modegraft.wrap(model, values, t) instead."
         )
-    return start_from_data(data, adapter, **options)
+    return modal_model(data, adapter, **options)
 
 
 @hookimpl

@@ -17,6 +17,7 @@ from modegraft.modal.shapes import mac
 from modegraft.model import ModalModel
 from modegraft.observability.regularizer import ObservabilityRegularizer
 from modegraft.spectrum import edmd
+from modegraft.storage.file import load
 from modegraft.taps import Tap
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ __all__ = [
     "edmd",
     "fit",
     "hookimpl",
+    "load",
     "mac",
     "quadrature_weights",
     "wrap",

@@ -1,6 +1,7 @@
 """The three ways in: ``attach``, ``wrap`` and ``fit``."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -9,12 +10,12 @@ from modegraft.adapter import AdapterOptions, Role
 from modegraft.data.arrays import as_coords
 from modegraft.data.labels import Labels
 from modegraft.data.trajectories import Trajectories
-from modegraft.errors import InputError, check_count
+from modegraft.errors import InputError
 from modegraft.graft import Graft
 from modegraft.latents import Transition
 from modegraft.model import ModalModel
 from modegraft.registry import registry
-from modegraft.wrapping import Form
+from modegraft.training.choose import Form
 
 
 def attach(
@@ -60,15 +61,18 @@ def attach(
 def wrap(
     host: nn.Module,
     values: Any,
-    t: Any,
+    t: Any = None,
     *,
     coords: Any = None,
     weights: Any = None,
+    inputs: Any = None,
     modes: int | str = "auto",
     role: Role | None = None,
+    site: str | None = None,
     time: str = "calls",
     processor: Any = None,
     seed: int = 0,
+    **unknown: Any,
 ) -> ModalModel:
     """Put a host inside a modal bottleneck that starts from the data.
 
@@ -79,26 +83,30 @@ def wrap(
         host: The model to wrap. It is not changed.
         values: One trajectory ``(time, *frame)`` or a list of them, each frame laid out as the
             host's input. NaN means not observed.
-        t: One time per frame, or a list of such.
+        t: One time per frame, or a list of such. Labelled values carry their own.
         coords: ``(points, dim)``, for the frame's axis of that length. By default the host's grid.
         weights: Quadrature weights, ``(points,)``. By default estimated from ``coords``.
+        inputs: Known forcing ``(time, channels)``, or a list of such, held over each step.
         modes: A limit on the number of modes, a conjugate pair counting as one.
         role: ``"forcing"`` calls the host at every step, and suits nonlinear dynamics.
             ``"encoder"`` calls it once, and the modes then decay freely. By default a
             recurrent layer encodes, and other hosts force.
+        site: The dotted name of a submodule, to put the modes in the host's own latent: at its
+            output or, if that is already a frame, at its input.
         time: See ``attach``.
         processor: See ``attach``.
         seed: For the weights that are added around the host.
     """
+    _refuse(wrap, unknown)
     if host is None:
         raise InputError("wrap needs a host. To find modes without one, call fit(values, t).")
-    options = {"coords": coords, "weights": weights, "modes": modes, "role": role, "seed": seed}
-    return _start(values, t, None, host, time, processor, **options)[0]
+    options = {"coords": coords, "weights": weights, "modes": modes, "role": role, "site": site}
+    return _modal(values, t, inputs, host, time, processor, seed=seed, steps=0, **options)
 
 
 def fit(
     values: Any,
-    t: Any,
+    t: Any = None,
     host: nn.Module | None = None,
     coords: Any = None,
     weights: Any = None,
@@ -107,33 +115,45 @@ def fit(
     steps: int | None = None,
     seed: int = 0,
     *,
-    role: Role | None = None,
     form: Form = "default",
+    role: Role | None = None,
+    site: str | None = None,
     time: str = "calls",
     processor: Any = None,
+    trainer: Mapping[str, Any] | None = None,
+    **unknown: Any,
 ) -> ModalModel:
-    """Fit damped modes to data. With a host, ``wrap`` it and train both, the host in place.
+    """Fit damped modes to data, in the cheapest form that does as well on a held-out part of it.
+
+    The model's ``choice`` says which that was. A host that it uses is trained in place, and one
+    that it does not is left as it was. Ctrl-C returns the best model so far.
 
     Args:
-        inputs: Known forcing ``(time, channels)``, or a list of such, held over each step.
-        steps: A cap on optimiser steps. The default form needs none without a host.
+        steps: A cap on optimiser steps, 2,400 by default. Only a host and the reference form take
+            any. With 0, nothing is trained or chosen.
         seed: Also decides the order of the training windows.
-        form: ``"reference"`` learns real shapes, an encoder and poles by gradient descent alone.
+        form: ``"free"`` for free decay, ``"coupling"`` for modes that force one another, or
+            ``"host"`` for the host in the loop. ``"reference"`` learns real shapes, an encoder and
+            poles by gradient descent alone.
+        role: With this or ``site``, the host is used as in ``wrap``, and nothing is chosen.
+        trainer: Arguments for Lightning's ``Trainer``, such as ``devices``, ``strategy`` and
+            ``enable_progress_bar``.
 
     The other arguments are those of ``wrap``.
     """
-    if steps is not None:
-        steps = check_count("steps", steps, minimum=0)
-    options = {"coords": coords, "weights": weights, "modes": modes, "role": role, "form": form}
-    model, data = _start(values, t, inputs, host, time, processor, seed=seed, **options)
-    if (host is not None or form == "reference") and steps != 0:
-        from modegraft.training.fit import DEFAULT_STEPS, train
-
-        train(model, data, steps or DEFAULT_STEPS, seed)
-    return model
+    _refuse(fit, unknown)
+    options = {"coords": coords, "weights": weights, "modes": modes, "role": role, "site": site}
+    options |= {"form": form, "steps": steps, "seed": seed, "trainer": trainer}
+    return _modal(values, t, inputs, host, time, processor, **options)
 
 
-def _start(
+def _refuse(function: Callable[..., Any], unknown: dict[str, Any]) -> None:
+    if unknown:
+        known = ", ".join(list(inspect.signature(function).parameters)[:-1])
+        raise InputError(f"{function.__name__} has no option {min(unknown)!r}. It takes: {known}.")
+
+
+def _modal(
     values: Any,
     t: Any,
     inputs: Any,
@@ -141,9 +161,11 @@ def _start(
     time: str,
     processor: Any,
     **options: Any,
-) -> tuple[ModalModel, Trajectories]:
+) -> ModalModel:
     if isinstance(host, ModalModel):
         raise InputError("This model is already wrapped. Pass its .host, or train it as it is.")
+    if host is None and (time != "calls" or processor is not None):
+        raise InputError("time= and processor= describe a host. Pass host=, or leave them out.")
     labels, values, t = Labels.read(values, t)
     data, adapter = Trajectories.read(values, t, inputs), None
     if host is not None:
@@ -154,4 +176,4 @@ def _start(
         raise InputError("values is complex. Pass real and imaginary parts as two channels.")
     model = registry().method("modal")(adapter, data=data, **options)
     model.labels = labels
-    return model, data
+    return model

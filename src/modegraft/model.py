@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from modegraft.data.arrays import as_inputs, as_times, as_trajectories, is_list
+from modegraft.adapter import Adapter
+from modegraft.data.arrays import as_times, as_trajectories, is_list
 from modegraft.data.labels import Labels
-from modegraft.data.trajectories import Trajectories
-from modegraft.errors import InputError
+from modegraft.data.lattice import Lattice
+from modegraft.errors import InputError, check_size
 from modegraft.hosting import HostLink
 from modegraft.modal.assessment import Assessment
 from modegraft.modal.basis import Basis, NetworkBasis
 from modegraft.modal.bottleneck import ModalBottleneck
-from modegraft.modal.direct import DirectFit
-from modegraft.modal.forcing import ClosedLoop
-from modegraft.modal.modes import mode_energy
 from modegraft.modal.shapes import normalisers
+from modegraft.motion.base import Motion, Parts, Start
+from modegraft.motion.free import FreeDecay
+from modegraft.motion.loop import ClosedLoop
 from modegraft.record import Record
+from modegraft.request import Places, check_channels, check_starts, read_inputs
 from modegraft.table import modal_table, table_order
 from modegraft.taps import evaluating
+from modegraft.verdict import Verdict
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from pandas import DataFrame
+    from scipy.signal import StateSpace
+    from torch.export import ExportedProgram
 
-ENCODER_FRAMES = 8
-PENALTY_WEIGHT = 1e-2
 ORTHONORMALITY_WEIGHT = 0.1
-MAX_HOST_STEPS = 10_000_000
+STREAM_FRAMES = 64
+FREE_DECAY = FreeDecay()
 
 
 class ModalModel(nn.Module):
-    """Damped modes, with a host as their forcing or their encoder, or on their own.
+    """Damped modes: on their own, forced by a coupling or a host, or with a host as their encoder.
 
-    With a host it is called exactly as the host is.
+    With a host it is called exactly as the host is. Known inputs go in as ``inputs=``, either
+    ``(batch, channels)`` or ``(batch, time, channels)``.
     """
 
     energy: Tensor
@@ -45,35 +55,50 @@ class ModalModel(nn.Module):
         self.basis, self.bottleneck, self.assessment = basis, bottleneck, assessment
         self.step = bottleneck.step
         self.host: nn.Module | None = None
+        self.adapter: Adapter | None = None
         self.link: HostLink | None = None
         self.loop: ClosedLoop | None = None
         self.record: Record | None = None
-        self.labels = Labels()
+        self.lattice: Lattice | None = None
+        self.labels, self.verdict = Labels(), Verdict()
         self._penalty: Tensor | None = None
         self.register_buffer("energy", torch.zeros(len(assessment.notes), dtype=torch.float64))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.link is None:
-            raise InputError("This model has no host to be called like. Use forecast(t, start).")
-        return self.link.adapter.call(self._continue, *args, **kwargs)
+    @property
+    def form(self) -> str:
+        """``"free"``, ``"coupling"``, ``"host"`` or ``"reference"``, as in ``fit``."""
+        if isinstance(self.basis, NetworkBasis):
+            return "reference"
+        return "host" if self.link else "coupling" if self.loop else "free"
 
-    def trajectory(self, x: Tensor, t_span: Tensor) -> Tensor:
+    @property
+    def choice(self) -> str:
+        """Which form was chosen, and why."""
+        return self.verdict.reason
+
+    def forward(self, *args: Any, inputs: Tensor | None = None, **kwargs: Any) -> Any:
+        if self.adapter is None:
+            raise InputError("This model has no host to be called like. Use forecast(t, start).")
+        return self.adapter.call(partial(self._continue, inputs=inputs), *args, **kwargs)
+
+    def trajectory(self, x: Tensor, t_span: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Roll ``(batch, *frame)`` out to ``(time, batch, *frame)``, keeping gradients."""
-        return self._continue(x, t_span).transpose(0, 1)
+        rollout = partial(self._continue, inputs=inputs)
+        if self.adapter is None:
+            return rollout(x, t_span).transpose(0, 1)
+        return self.adapter.trajectory(rollout, x, t_span)
 
     def penalty(self) -> Tensor:
         """The 0-d term to add to a training loss, for the latest forward pass.
 
-        With the host as forcing, it is the energy that had to be scaled away. With the host as
-        encoder, it is the first frame's distance from its reconstruction. In the reference form,
-        it is the shapes' departure from orthonormality.
+        In a closed loop, it is the energy that had to be scaled away. Where the host encodes, it
+        holds the first frame's distance from its reconstruction. In the reference form, it is the
+        shapes' departure from orthonormality.
         """
         latest, self._penalty = self._penalty, None
         if isinstance(self.basis, NetworkBasis):
             return ORTHONORMALITY_WEIGHT * self.basis.orthonormality()
-        return (
-            self.energy.new_zeros(()).float() if latest is None else PENALTY_WEIGHT * latest.float()
-        )
+        return (self.energy.new_zeros(()) if latest is None else latest).float()
 
     def forecast(self, t: Any, start: Any = None, coords: Any = None, inputs: Any = None) -> Any:
         """One frame for each time in ``t``, detached and in the data's units.
@@ -81,7 +106,8 @@ class ModalModel(nn.Module):
         Args:
             t: Rising times, ``(time,)``.
             start: The first k frames ``(k, *frame)``, observed at ``t[:k]``, or a list of such.
-                Without it, ``t`` is on the clock of the one fitted trajectory.
+                Without it, ``t`` is on the clock of the one fitted trajectory. With an operator as
+                host, they may have another resolution, which the forecast then has too.
             coords: Other points to forecast at. ``start`` is on the fitted points or, if its
                 shape says so, on these.
             inputs: Known forcing ``(time, channels)``, or one for each start.
@@ -89,32 +115,79 @@ class ModalModel(nn.Module):
         Returns:
             ``(time, *frame)``, or ``(batch, time, *frame)`` for a list of starts.
         """
-        times = as_times(self.labels.clock(t)).to(self.energy.device)
-        starts = None if start is None else as_trajectories("start", self.labels.plain(start))
-        forcing = self._read_inputs(inputs, len(times), starts)
+        times = as_times(self.labels.clock(t))
+        batch = len(start) if is_list(start) else 1
+        entries = float(len(self.basis.mean))
+        if coords is not None:
+            entries *= len(self.basis.checked(coords)) / len(self.basis.grid.weights)
+        remedy = "Ask for fewer times, points or starts at once, or use stream."
+        check_size("The forecast", int(batch * len(times) * entries), remedy)
         with evaluating(self):
-            target = self.basis if coords is None else self.basis.at(coords)
-            if starts is None:
-                resumed = self._resume(times, None if forcing is None else forcing[0])
-                return self.labels.dress(target.frames(resumed), t, coords)
-            source = target if starts[0].shape[1:] != self.basis.frame else self.basis
-            _check_starts(starts, source.frame, len(times))
-            ticks = ((times - times[0]) / self.step)[None]
-            result = times.new_empty(len(starts), len(times), len(self.basis.strength))
-            for length in {len(frames) for frames in starts}:
-                group = [i for i, frames in enumerate(starts) if len(frames) == length]
-                frames = torch.stack([starts[i] for i in group]).to(times.device)
-                drive = None if forcing is None else forcing[group]
-                result[group] = self.rollout(frames, ticks, drive, source)
-            result = target.frames(result if is_list(start) else result[0])
-            return self.labels.dress(result, t, coords)
+            if start is None:
+                frames = self._places.decoder(coords, self.basis.frame)(
+                    self._resume(times.to(self.energy.device), inputs)[None]
+                )
+            else:
+                frame, order, starts = self._read(t, start, coords, inputs)
+                decode = self._places.decoder(coords, frame)
+                frames = decode(_joined([self.rollout(one) for one in starts], order))
+        return self.labels.dress(
+            frames if is_list(start) else frames[0], t, coords, self.basis.grid.axes
+        )
+
+    def stream(self, t: Any, start: Any, coords: Any = None, inputs: Any = None) -> Iterator[Any]:
+        """The frames of ``forecast`` one time after another, in memory that does not grow.
+
+        Each is ``(*frame)``, or ``(batch, *frame)`` for a list of starts of one length.
+        """
+        with evaluating(self):
+            frame, _, starts = self._read(t, start, coords, inputs)
+            decode = self._places.decoder(coords, frame)
+        if len(starts) > 1:
+            raise InputError("The starts differ in length. Stream each of them on its own.")
+        courses = self.motion.courses(self.parts, starts[0], STREAM_FRAMES)
+
+        def frames(done: int = 0) -> Iterator[Any]:
+            while True:
+                with evaluating(self):
+                    if (features := next(courses, None)) is None:
+                        return
+                    run, count = decode(features), features.shape[1]
+                run = run if is_list(start) else run[0]
+                run = self.labels.dress(run, t[done : done + count], coords, self.basis.grid.axes)
+                yield from (run[:, i] if is_list(start) else run[i] for i in range(count))
+                done += count
+
+        return frames()
+
+    def bound(self, start: Any, t: Any = None, inputs: Any = None) -> Any:
+        """An upper limit, for all time, on a forecast's norm under the quadrature weights.
+
+        Args:
+            start: As in ``forecast``.
+            t: The forecast's times. By default the first frames are one fitted step apart.
+            inputs: The forecast's, if the model has any. The limit holds for all later inputs
+                that stay as near their fitted mean as these do.
+
+        Returns:
+            A float, or ``(batch,)`` for a list of starts.
+        """
+        with evaluating(self):
+            _, order, starts = self._read(t, start, None, inputs)
+            # The margin is for the rounding of the forecast.
+            limits = (1 + 1e-5) * _joined(
+                [self.motion.bound(self.parts, one) for one in starts], order
+            )
+        return limits if is_list(start) else float(limits)
 
     def modes(self) -> DataFrame:
         """The modal table, by rising frequency in cycles per unit of ``t``."""
         poles, errors = self.bottleneck.poles().cpu(), self.assessment.errors
-        return modal_table(
+        table = modal_table(
             poles / self.step, self.energy, errors=errors / self.step, notes=self.assessment.notes
         )
+        table.attrs["time_unit"] = self.labels.time_unit
+        return table
 
     @torch.no_grad()
     def shapes(self, coords: Any = None) -> Any:
@@ -122,65 +195,86 @@ class ModalModel(nn.Module):
 
         Each has unit norm under the quadrature weights, and is as nearly real as it can be.
         """
-        mixing = self.bottleneck.mixing[:, table_order(self.bottleneck.poles())]
+        mixing = self.mixing[:, table_order(self.bottleneck.poles())]
         weights = self.basis.grid.entry_weights(self.basis.frame).to(mixing.device)
         factors = normalisers(self.basis.shapes(mixing), weights)
         target = self.basis if coords is None else self.basis.at(coords)
         shapes = target.shapes(mixing * factors).where(~target.mean.isnan(), torch.nan)
         shapes = shapes.reshape(len(shapes), *target.frame).to(target.mean.dtype.to_complex())
-        return self.labels.dress_shapes(shapes, coords)
+        return self.labels.dress_shapes(shapes, coords, self.basis.grid.axes)
 
-    def rollout(
-        self, start: Tensor, ticks: Tensor, inputs: Tensor | None = None, basis: Basis | None = None
-    ) -> Tensor:
-        """Basis coefficients ``(batch, time, rank)``, with gradients.
+    def held_out(self) -> DataFrame:
+        """Errors on held-out data, relative to its variation, by horizon in units of ``t``.
 
-        Args:
-            start: Frames ``(batch, k, *frame)`` at the first k ticks.
-            ticks: ``(batch, time)`` or ``(1, time)``, in steps from 0.
-            inputs: ``(batch, time, channels)``.
-            basis: On the points of ``start``, if they are not the fitted ones.
+        The columns are ``model``, ``persistence`` and, if the host forecast on its own when it was
+        given, ``host``. It is empty after ``wrap``, and if the data was too short to share.
         """
-        basis, bottleneck, known = basis or self.basis, self.bottleneck, start.shape[1]
-        standard = basis.standardize(start)
-        seen = ~standard.isnan()
-        observed = basis.project(standard.nan_to_num())
-        orthonormal = basis is self.basis and (seen | (basis.weights == 0)).all()
-        overlap = None if orthonormal else basis.overlap(seen)
-        if self.loop is not None:
-            if overlap is not None:
-                observed = self._completed(observed, ticks[:, :known], overlap)
-            ahead = ticks[:, known - 1 :] - ticks[:, known - 1, None]
-            return torch.cat([observed[:, :-1], self._drive(observed[:, -1], ahead)], dim=1)
-        if self.link is None:
-            return bottleneck.rollout(observed, ticks, inputs, overlap)
-        opening = ticks[:, :known]
-        whole = observed if overlap is None else self._completed(observed, opening, overlap)
-        # The host reads backwards, so that it ends at the time of the amplitudes.
-        guess = self.link(self.basis, whole[:, :ENCODER_FRAMES].flip(1))
-        first = bottleneck.encode(observed, opening, overlap=overlap, guess=guess)
-        self._keep((bottleneck.decode(first) - whole[:, 0]).square().sum(1).mean())
-        return bottleneck.decode(bottleneck.advance(first, ticks))
+        return self.verdict.table()
 
-    @torch.no_grad()
-    def remember(self, data: Trajectories, found: DirectFit | None = None) -> None:
-        """Note each mode's energy in the data and, if there is only one, the trajectory."""
-        if found is None:
-            sequences = [
-                self.basis.project(self.basis.standardize(x).nan_to_num()) for x in data.values
-            ]
-            ticks = [((t - t[0]) / self.step)[None] for t in data.times]
-            pairs = zip(sequences, ticks, strict=True)
-            histories = torch.cat([self.bottleneck.amplitudes(x[None], t)[0] for x, t in pairs])
-        else:
-            sequences, histories = [*found.series.values], found.modes.histories(found.series)
-        shapes = self.basis.shapes(self.bottleneck.mixing) * self.basis.weights.sqrt()
-        # Channels count equally whatever their units, but plain sensors count by their size.
-        if self.basis.grid.coords is not None or not self.basis.grid.axes:
-            shapes = shapes / self.basis.scale
-        self.energy = mode_energy(histories, shapes.T)
-        if len(sequences) == 1:
-            self.record = Record(data.times[0], sequences[0], data.inputs[0], self.step)
+    def report(self, path: str | Path) -> None:
+        """Write one self-contained HTML page on the fit."""
+        from modegraft.reports.fit import write_report
+
+        write_report(self, path)
+
+    def save(self, path: str | Path) -> None:
+        """Write the model, and the weights of a host that it uses, for ``modegraft.load``."""
+        from modegraft.storage.file import save
+
+        save(self, path)
+
+    def state_space(
+        self, start: Any = None, t: Any = None, inputs: Any = None
+    ) -> tuple[StateSpace, ndarray]:
+        """A linear model as a continuous ``scipy.signal.StateSpace``, and a state for it.
+
+        Its outputs are the flattened frame. Its inputs are the model's, and then a constant 1 that
+        carries the static field. The state is the one at the first frame of ``start``, or else 0.
+        The arguments are those of ``bound``.
+        """
+        from modegraft.export import state_space
+
+        if is_list(start):
+            raise InputError("start is a list. Pass the first frames of one trajectory.")
+        return state_space(
+            self, None if start is None else self._read(t, start, None, inputs)[2][0]
+        )
+
+    def export(self, frames: int, known: int = 1) -> ExportedProgram:
+        """A model without a host, through ``torch.export``.
+
+        The program maps ``(batch, known, *frame)``, and inputs ``(batch, frames, channels)`` if
+        there are any, to ``(batch, frames, *frame)``, one fitted step apart.
+        """
+        from modegraft.export import exported
+
+        return exported(self, frames, known)
+
+    @property
+    def motion(self) -> Motion:
+        """What leads from the first frames to the later ones."""
+        return self.loop or FREE_DECAY
+
+    @property
+    def parts(self) -> Parts:
+        """What the motion works with."""
+        return Parts(self.basis, self.bottleneck, self.link, self._keep)
+
+    @property
+    def mixing(self) -> Tensor:
+        """The modes' shapes as coefficients of the basis, complex ``(rank, modes)``."""
+        return self.loop.shown(self.bottleneck.mixing) if self.loop else self.bottleneck.mixing
+
+    def rollout(self, start: Start) -> Tensor:
+        """The motion's features ``(batch, time, any)``, with gradients."""
+        runs = list(self.motion.courses(self.parts, start))
+        features = runs[0] if len(runs) == 1 else torch.cat(runs, dim=1)
+        if self.loop and self.link and torch.is_grad_enabled():
+            frames = self.motion.standard(self.basis, features).unflatten(
+                2, self.basis.frame or (1,)
+            )
+            self.link.adapter.observe(frames, start.ticks[0] * self.step)
+        return features
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
@@ -188,82 +282,106 @@ class ModalModel(nn.Module):
         state.pop("_metadata", None)
         return state
 
+    def save_checkpoint(self, save_folder: str | Path, save_name: str) -> None:
+        """Write the state dict where ``neuralop.Trainer`` looks for it when it resumes."""
+        Path(save_folder).mkdir(parents=True, exist_ok=True)
+        torch.save(self.state_dict(), Path(save_folder, f"{save_name}_state_dict.pt"))
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_penalty": None}
 
-    def _continue(self, frame: Tensor, t: Tensor | None) -> Tensor:
-        if frame.shape[1:] != self.basis.frame or not frame.numel() or frame.isinf().any():
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # torchdyn keeps tensors with a history as attributes, which torch refuses to copy.
+        for value in (value for module in self.modules() for value in vars(module).values()):
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                memo[id(value)] = value.detach().clone()
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _repr_html_(self) -> str:
+        from modegraft.reports.notebook import model_html
+
+        return model_html(self)
+
+    @property
+    def _places(self) -> Places:
+        return Places(self.basis, self.lattice, self.adapter, self.motion.fields)
+
+    def _read(
+        self, t: Any, start: Any, coords: Any, inputs: Any
+    ) -> tuple[tuple[int, ...], list[int], list[Start]]:
+        """The frames' shape, the starts' places in the user's list, and them grouped by length."""
+        given, device = as_trajectories("start", self.labels.plain(start, t)), self.energy.device
+        if t is None:
+            lengths = map(len, given if inputs is None else as_trajectories("inputs", inputs))
+            times = self.step * torch.arange(max(lengths)).double()
+        else:
+            times = as_times(self.labels.clock(t))
+        forcing = read_inputs(inputs, len(self.bottleneck.input_mean), len(times), len(given))
+        ticks, order, starts = ((times - times[0]) / self.step)[None].to(device), [], []
+        for length in sorted({len(frames) for frames in given}):
+            group = [i for i, frames in enumerate(given) if len(frames) == length]
+            frames, basis = self._places.read(
+                torch.stack([given[i] for i in group]).to(device), coords
+            )
+            starts.append(
+                Start(frames, ticks, None if forcing is None else forcing[group].to(device), basis)
+            )
+            order += group
+        check_starts(given, len(times))
+        return tuple(given[0].shape[1:]), order, starts
+
+    def _continue(
+        self,
+        frame: Tensor,
+        t: Tensor | int | None,
+        earlier: Tensor | None = None,
+        inputs: Tensor | None = None,
+    ) -> Tensor:
+        if not frame.numel() or frame.isinf().any():
             raise InputError(
                 f"The input has shape {tuple(frame.shape)} or is infinite. Pass finite (batch, "
                 f"*frame), with frames of shape {self.basis.frame} as in the data."
             )
-        self._read_inputs(None, 0, [frame])
-        times = as_times([0, self.step] if t is None else t).to(frame.device)
-        ticks = ((times - times[0]) / self.step)[None]
-        return self.basis.frames(self.rollout(frame[:, None], ticks)).to(frame.dtype)
+        if isinstance(t, int | None):
+            ticks = torch.arange((t or 1) + 1, dtype=torch.float64, device=frame.device)
+        else:
+            times = as_times(t).to(frame.device)
+            ticks = (times - times[0]) / self.step
+        frames = frame[:, None] if earlier is None else torch.cat([earlier, frame[:, None]], dim=1)
+        before = frames.shape[1] - 1
+        ticks = torch.cat([torch.arange(before).to(ticks), ticks + before])
+        check_channels(0 if inputs is None else inputs.shape[-1], len(self.bottleneck.input_mean))
+        if inputs is not None:
+            if inputs.shape[:-1] not in ((len(frame),), (len(frame), len(ticks))):
+                raise InputError(
+                    f"inputs has shape {tuple(inputs.shape)}. Pass ({len(frame)}, channels) or "
+                    f"({len(frame)}, {len(ticks)}, channels)."
+                )
+            inputs = inputs.reshape(len(frame), -1, inputs.shape[-1]).expand(-1, len(ticks), -1)
+        features = self.rollout(Start(self._places.read(frames, None)[0], ticks[None], inputs))
+        return self._places.decoder(None, tuple(frame.shape[1:]))(features[:, before:]).to(
+            frame.dtype
+        )
 
-    def _drive(self, state: Tensor, ticks: Tensor) -> Tensor:
-        link, loop, basis = self.link, self.loop, self.basis
-        assert link is not None
-        assert loop is not None
-        if ticks.max() > MAX_HOST_STEPS:
-            raise InputError(
-                f"t reaches {float(ticks.max()):.3g} steps of {self.step:.3g} ahead, and the limit "
-                f"with a host in the loop is {MAX_HOST_STEPS:,}. Give t in the fitted data's unit."
-            )
-
-        def forcing(state: Tensor, free: Tensor) -> Tensor:
-            if link.fluent:
-                return link.predict(basis, state, self.step) - free
-            return link(basis, state[:, None])
-
-        states, excess = loop(self.bottleneck, forcing, state, ticks.expand(len(state), -1))
-        self._keep(excess)
-        if torch.is_grad_enabled():
-            link.adapter.observe(basis.expand(states), ticks[0] * self.step)
-        return states
-
-    def _completed(self, observed: Tensor, ticks: Tensor, overlap: Tensor) -> Tensor:
-        """Coefficients of frames with gaps, leaning on free decay where nothing was seen."""
-        free = self.bottleneck.decode(self.bottleneck.amplitudes(observed, ticks, None, overlap))
-        lean = 1e-3 * torch.eye(overlap.shape[-1], device=overlap.device).double()
-        return torch.linalg.solve(overlap + lean, (observed + free @ lean)[..., None])[..., 0]
-
-    def _resume(self, times: Tensor, inputs: Tensor | None) -> Tensor:
+    def _resume(self, times: Tensor, inputs: Any) -> Tensor:
         if self.record is None:
             raise InputError(
                 "This model was fitted to several trajectories, or to bursts that do not join up, "
                 "so t alone names none of them. Pass start=, the first frames of one."
             )
-        if self.loop is not None:
-            return self.record.driven(self._drive, times)
-        return self.record.linear(self.bottleneck, times, inputs)
-
-    def _read_inputs(self, inputs: Any, times: int, starts: list[Tensor] | None) -> Tensor | None:
-        channels, given = len(self.bottleneck.input_mean), None
-        if inputs is not None:
-            given = torch.stack(as_inputs(inputs, [times] * len(starts or [None])))
-        elif starts is None:
-            return None
-        if (count := 0 if given is None else given.shape[2]) != channels:
-            raise InputError(
-                f"This model was fitted with {channels} channels of inputs, and got {count}. "
-                "Pass forecast the same channels as inputs=, with one row for each time."
-            )
-        return None if given is None else given.to(self.energy.device)
+        channels = 0 if inputs is None else len(self.bottleneck.input_mean)
+        given = read_inputs(inputs, channels, len(times), 1)
+        forcing = None if given is None else given[0].to(times.device)
+        if self.loop is None:
+            return self.record.linear(self.bottleneck, times, forcing)
+        return self.record.driven(self.rollout, self.basis, self.loop.context, times, forcing)
 
     def _keep(self, penalty: Tensor) -> None:
         if torch.is_grad_enabled():
             self._penalty = penalty
 
 
-def _check_starts(starts: list[Tensor], frame: tuple[int, ...], times: int) -> None:
-    for frames in starts:
-        if frames.shape[1:] != frame or len(frames) > times:
-            raise InputError(
-                f"start has shape {tuple(frames.shape)}. Pass (k, *frame) with frames of shape "
-                f"{frame} and k at most {times}, the length of t. One frame needs a leading axis, "
-                "and several starts go in a list."
-            )
-        if frames.isnan().all():
-            raise InputError("start is NaN throughout. Pass at least one observed value.")
+def _joined(groups: list[Tensor], order: list[int]) -> Tensor:
+    return groups[0] if len(groups) == 1 else torch.cat(groups)[torch.tensor(order).argsort()]

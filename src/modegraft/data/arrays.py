@@ -1,5 +1,6 @@
 """Turn what users pass into checked tensors."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modegraft.errors import InputError
+from modegraft.errors import InputError, check_size
 
 
 def is_list(given: Any) -> bool:
@@ -54,16 +55,20 @@ def as_times(given: Any) -> Tensor:
 def as_tensor(name: str, given: Any, integers: torch.dtype = torch.float32) -> Tensor:
     """A real float32 or float64 tensor on the CPU, without infinities."""
     if isinstance(given, Tensor):
+        if given.is_meta or given.layout != torch.strided:
+            raise InputError(f"{name} is sparse or has no data. Pass a dense tensor.")
+        check_size(name, given.numel(), "Pass fewer frames or points.")
         tensor = given.detach().cpu()
     else:
-        array = np.asanyarray(given) if not isinstance(given, list) else _stacked(name, given)
+        array = _stacked(name, given) if isinstance(given, list | tuple) else np.asanyarray(given)
+        check_size(name, array.size, "Pass fewer frames or points.")
         if array.dtype.kind == "O":
             with suppress(TypeError, ValueError):
                 array = array.astype(float)
         if array.dtype.kind not in "biufc":
-            raise InputError(
-                f"{name} has dtype {array.dtype}. Pass numbers, with any dates in seconds."
-            )
+            raise InputError(f"{name} has dtype {array.dtype}. Pass numbers.")
+        if array.dtype.kind == "f" and array.itemsize > 8:
+            array = array.astype(float)
         if isinstance(array, np.ma.MaskedArray):
             array = np.where(array.mask, np.nan, array.data)
         tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
@@ -80,7 +85,7 @@ def as_tensor(name: str, given: Any, integers: torch.dtype = torch.float32) -> T
     return tensor
 
 
-def _stacked(name: str, rows: list[Any]) -> np.ndarray:
+def _stacked(name: str, rows: Sequence[Any]) -> np.ndarray:
     try:
         return np.asarray(rows)
     except ValueError as error:

@@ -93,6 +93,13 @@ class Trajectories:
             )
         return mean, spread
 
+    def part(self, pieces: list[tuple[int, slice]]) -> Trajectories:
+        """Some frames of some trajectories, on the same typical step."""
+        fields = self.values, self.times, self.inputs
+        part = Trajectories(*([series[i][frames] for i, frames in pieces] for series in fields))
+        vars(part)["step"] = self.step
+        return part
+
     def clock(self) -> tuple[Tensor, Tensor]:
         """Steps since each trajectory began, padded to ``(batch, time)``, and which are real."""
         ticks = pad_sequence([(t - t[0]) / self.step for t in self.times], batch_first=True)

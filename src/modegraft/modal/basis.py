@@ -69,15 +69,20 @@ class Basis(nn.Module):
         grams = [table.T @ (table * w[:, None]) for w in weights.reshape(-1, len(table))]
         return torch.stack(grams).reshape(*seen.shape[:-1], table.shape[1], -1)
 
-    def expand(self, coefficients: Tensor) -> Tensor:
-        """Φa: ``(..., rank)`` to standardized ``(..., *frame)``."""
-        flat = coefficients.to(self.mean.dtype) @ self.table.T
+    def flat(self, coefficients: Tensor) -> Tensor:
+        """Φa: ``(..., rank)`` to standardized ``(..., entries)``."""
+        return coefficients.to(self.mean.dtype) @ self.table.T
+
+    def restore(self, standard: Tensor) -> Tensor:
+        """The inverse of ``standardize``."""
+        flat = torch.addcmul(self.mean, self.scale, standard.to(self.mean.dtype))
         return flat.reshape((*flat.shape[:-1], *self.frame))
 
     def frames(self, coefficients: Tensor) -> Tensor:
         """``(..., rank)`` to ``(..., *frame)``, in the data's units."""
-        mean, scale = self.mean.reshape(self.frame), self.scale.reshape(self.frame)
-        return torch.addcmul(mean, scale, self.expand(coefficients))
+        rows = coefficients.to(self.mean.dtype).flatten(0, -2)
+        flat = torch.addmm(self.mean, rows, (self.table * self.scale[:, None]).T)
+        return flat.reshape((*coefficients.shape[:-1], *self.frame))
 
     def shapes(self, mixing: Tensor) -> Tensor:
         """Complex ``(rank, modes)`` to ``(modes, entries)``, in the data's units."""
@@ -94,8 +99,8 @@ class Basis(nn.Module):
         self.fixed_table = self.fixed_table[:, :rank].contiguous()
         self.strength = self.strength[:rank]
 
-    def at(self, coords: Any) -> Basis:
-        """The same functions on other points, where they need not be orthonormal."""
+    def checked(self, coords: Any) -> Tensor:
+        """The user's ``coords`` as ``(points, dim)``, if the shapes reach there."""
         if self.grid.coords is None:
             raise InputError(
                 "This model has shapes at its sensors only. Fit it with coords= to evaluate it "
@@ -103,6 +108,11 @@ class Basis(nn.Module):
             )
         coords = as_coords(coords)
         check_inside(coords, self.grid.coords)
+        return coords
+
+    def at(self, coords: Any) -> Basis:
+        """The same functions on other points, where they need not be orthonormal."""
+        coords = self.checked(coords)
         before, _, after = layout = self.grid.layout(self.frame)
         scale = self.scale.reshape(layout)[:, :1].expand(before, len(coords), after).flatten()
         mean, table = self._evaluate(coords)

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor, nn
 
 from modegraft.data.arrays import as_tensor, as_times
-from modegraft.errors import InputError, check_count
+from modegraft.errors import InputError, check_count, check_size
 from modegraft.modal.amplitudes import normal_equations, to_complex, to_real
 from modegraft.modal.direct import DirectFit, fit_features
 from modegraft.modal.drift import Drift
 from modegraft.modal.encoder import LearnedEncoder
 from modegraft.modal.poles import Poles, forced_response, growth
+from modegraft.modal.precision import Precise
 from modegraft.table import modal_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 POLE_PACE = 0.1
+MAX_MODES = 4096
 
 
-class ModalBottleneck(nn.Module):
+class ModalBottleneck(Precise):
     """Continues a sequence of features a = offset + Re(Cq) + Df, where dq/dt = poles q + Bᵀf.
 
     The inputs f are held over each step, the step is exact, and the poles are stable for any
@@ -56,11 +58,17 @@ class ModalBottleneck(nn.Module):
         encoder: LearnedEncoder | None = None,
     ) -> None:
         super().__init__()
-        features, modes = check_count("features", features), check_count("modes", modes, 0)
-        if not 0 < step < math.inf:
+        features, modes = (
+            check_count("features", features),
+            check_count("modes", modes, 0, MAX_MODES),
+        )
+        check_size("The shapes", 2 * features * modes, "Ask for fewer features or modes.", 2**28)
+        if not isinstance(encoder, LearnedEncoder | None):
+            raise InputError(f"encoder is {encoder!r}. Pass a modegraft.LearnedEncoder.")
+        if not isinstance(step, SupportsFloat) or not 0 < float(step) < math.inf:
             raise InputError(f"step is {step!r}. Pass the time between frames, above 0.")
         self.step, self.encoder, self.drift = float(step), encoder, Drift()
-        drives = check_count("inputs", inputs, 0) + (encoder.forcing if encoder else 0)
+        drives = check_count("inputs", inputs, 0, MAX_MODES) + (encoder.forcing if encoder else 0)
         frequency = (torch.arange(modes).double() + 0.5) / max(modes, 1)
         self.poles = Poles(torch.complex(torch.full_like(frequency, -0.02), frequency))
         # Optimisers and checkpoints handle real tensors best, so complex ones are kept in parts.
@@ -94,7 +102,7 @@ class ModalBottleneck(nn.Module):
             feedthrough: D, ``(features, inputs)``.
             step: The typical time between frames.
         """
-        poles, mixing = (torch.as_tensor(x, dtype=torch.cdouble) for x in (poles, mixing))
+        poles, mixing = _numbers("poles", poles), _numbers("mixing", mixing)
         if mixing.ndim != 2 or poles.shape != mixing.shape[1:]:
             raise InputError(
                 f"poles has shape {tuple(poles.shape)} and mixing has {tuple(mixing.shape)}. "
@@ -102,6 +110,7 @@ class ModalBottleneck(nn.Module):
             )
         if not ((poles.real <= 0) & (poles.imag >= 0)).all():
             raise InputError(f"poles is {poles.tolist()}. Pass -σ + jω, with σ and ω at least 0.")
+        gains = None if gains is None else torch.atleast_2d(_numbers("gains", gains))
         inputs = 0 if gains is None else len(gains)
         with torch.random.fork_rng(devices=[]):
             self = cls(len(mixing), len(poles), inputs=inputs, step=step)
@@ -110,11 +119,11 @@ class ModalBottleneck(nn.Module):
         sensitivity = to_complex(inverse.T).norm(dim=0) * mixing.norm(dim=0)
         self.poles = Poles(poles * step, POLE_PACE / sensitivity.clamp(min=1))
         if gains is not None:
-            gains = step * to_real(torch.as_tensor(gains, dtype=torch.cdouble))
+            gains = step * to_real(gains)
         given = {"mixing_parts": to_real(mixing), "gain_parts": gains}
         for name, value in (given | {"offset": offset, "feedthrough": feedthrough}).items():
             parameter = self.get_parameter(name)
-            value = parameter.data if value is None else torch.as_tensor(value, dtype=torch.double)
+            value = parameter.data if value is None else _numbers(name, value).real
             if value.shape != parameter.shape:
                 raise InputError(
                     f"{name.replace('_parts', 's')} does not fit {len(mixing)} features, "
@@ -160,8 +169,11 @@ class ModalBottleneck(nn.Module):
         table = modal_table(self.poles() / self.step, torch.ones_like(self.reach))
         return table[["frequency", "damping_ratio", "decay_rate"]]
 
-    def forward(self, start: Tensor, t: Any, inputs: Tensor | None = None) -> Tensor:
+    def forward(self, start: Tensor, t: Any = None, inputs: Tensor | None = None) -> Tensor:
         """Continue the first frames to ``(batch, time, features)``.
+
+        Without ``t`` it is a layer: a sequence one step apart comes back as its modal fit, and
+        ``(batch, features)`` gives the next step.
 
         Args:
             start: ``(batch, k, features)``, observed at ``t[:k]``. NaN means not observed.
@@ -169,6 +181,10 @@ class ModalBottleneck(nn.Module):
             inputs: ``(batch, time, channels)``, if the bottleneck has any.
         """
         start = start if _is_real(start) else as_tensor("start", start)
+        if t is None and start.ndim == 2:
+            return self(start[:, None], [0, self.step], inputs)[:, 1]
+        if t is None:
+            t = self.step * torch.arange(start.shape[1] if start.ndim > 1 else 1).double()
         if not (inputs is None or _is_real(inputs)):
             inputs = as_tensor("inputs", inputs)
         times = as_times(t).to(start.device)
@@ -178,6 +194,8 @@ class ModalBottleneck(nn.Module):
                 f"start has shape {tuple(start.shape)}. Pass (batch, k, {features}), with k from "
                 f"1 to {len(times)}, the length of t."
             )
+        if start.isinf().any():
+            raise InputError("start is infinite. Pass finite numbers, and NaN for what is missing.")
         expected = (len(start), len(times), channels) if channels else None
         if (given := None if inputs is None else tuple(inputs.shape)) != expected:
             raise InputError(f"inputs has shape {given}, but this bottleneck needs {expected}.")
@@ -193,12 +211,30 @@ class ModalBottleneck(nn.Module):
         overlap: Tensor | None = None,
     ) -> Tensor:
         """The features at every tick. The arguments are those of ``amplitudes``."""
-        features = self.decode(self.amplitudes(start, ticks, inputs, overlap), inputs)
+        amplitudes, opening = (
+            self.amplitudes(start, ticks, inputs, overlap),
+            ticks[:, : start.shape[1]],
+        )
+        features, held = (
+            self.decode(amplitudes, inputs),
+            None if inputs is None else inputs[:, : start.shape[1]],
+        )
+        misfit = self.misfit(start, amplitudes[:, 0], opening, held, overlap)
+        return features if misfit is None else features + self.drift(misfit, opening, ticks)
+
+    def misfit(
+        self,
+        start: Tensor,
+        first: Tensor,
+        ticks: Tensor,
+        inputs: Tensor | None = None,
+        overlap: Tensor | None = None,
+    ) -> Tensor | None:
+        """What amplitudes ``first`` miss of frames at all ``ticks``, if the drift is on."""
         if not self.drift.lifetime:
-            return features
-        fitted = features[:, : start.shape[1], :, None]
-        misfit = start - (fitted if overlap is None else overlap @ fitted)[..., 0]
-        return features + self.drift(misfit, ticks[:, : start.shape[1]], ticks)
+            return None
+        fitted = self.decode(self.advance(first, ticks, inputs), inputs)[..., None]
+        return start - (fitted if overlap is None else overlap @ fitted)[..., 0]
 
     def amplitudes(
         self,
@@ -257,7 +293,7 @@ class ModalBottleneck(nn.Module):
         free = first[:, None] * self._growth(ticks)
         if not len(self.gain_parts):
             return free
-        drives = [] if inputs is None else [self._standard(inputs)]
+        drives = [] if inputs is None else [self.standard_inputs(inputs)]
         drive = torch.cat(drives if slow is None else [*drives, slow], dim=2) @ self.gain_parts
         return free + forced_response(self.poles(), ticks, to_complex(drive))
 
@@ -266,20 +302,22 @@ class ModalBottleneck(nn.Module):
         features = self.offset + to_real(amplitudes) @ to_real(self.mixing.conj()).T
         if inputs is None:
             return features
-        return features + self._standard(inputs) @ self.feedthrough.T
+        return features + self.standard_inputs(inputs) @ self.feedthrough.T
+
+    def standard_inputs(self, inputs: Tensor) -> Tensor:
+        """Inputs in the units that the gains expect."""
+        return (inputs.double() - self.input_mean) / self.input_scale
 
     def _growth(self, ticks: Tensor) -> Tensor:
         return growth(self.poles(), ticks, self.reach)
 
-    def _standard(self, inputs: Tensor) -> Tensor:
-        return (inputs.double() - self.input_mean) / self.input_scale
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return result if result.dtype == tensor.dtype else tensor.to(result.device)
-
-        return super()._apply(keeping_dtype, recurse)
+def _numbers(name: str, given: Any) -> Tensor:
+    """``given`` as a finite complex tensor."""
+    with suppress(TypeError, ValueError):
+        if (numbers := torch.as_tensor(given, dtype=torch.cdouble)).isfinite().all():
+            return numbers
+    raise InputError(f"{name} is {given!r}. Pass an array of finite numbers.")
 
 
 def _is_real(given: object) -> bool:

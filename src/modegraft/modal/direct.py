@@ -13,7 +13,7 @@ from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError, ModegraftWarning, check_count
 from modegraft.modal.assessment import Assessment, assess
 from modegraft.modal.basis import Basis
-from modegraft.modal.drift import Drift
+from modegraft.modal.drift import MIN_MEMORY, Drift, noise_memory
 from modegraft.modal.gaps import interpolated, refilled, supported
 from modegraft.modal.identification import EXACT, identify
 from modegraft.modal.modes import Modes
@@ -26,6 +26,7 @@ from modegraft.modal.varpro import refine, reweighed, solve_shapes
 FREE_RANK = 64
 STATE_RANK = 256
 MAX_MODES = 128
+FEW_STATES = 40
 FILL_SEARCHES = 4
 FILL_ROUNDS = 25
 
@@ -41,6 +42,24 @@ class DirectFit:
     assessment: Assessment
     drift: Drift = field(default_factory=Drift)
 
+    @property
+    def leaves_noise(self) -> bool:
+        """Whether a few modes leave only rounding error, or a misfit that has no memory.
+
+        Many modes can imitate anything.
+        """
+        series, states = self.series, self.modes.states
+        sequences, _, features = series.values.shape
+        if states > FEW_STATES or states * (features + sequences) > series.rows.numel() / 4:
+            return False
+        exact = self.modes.noise <= EXACT * series.variance
+        return exact or noise_memory(series, series.rows - self.modes.rows(series)) < MIN_MEMORY
+
+    def coefficients(self) -> Trajectories:
+        """The data as coefficients of the basis."""
+        lengths = [len(t) for t in self.data.times]
+        return replace(self.data, values=list(self.series.rows.split(lengths)))
+
 
 def mode_count(modes: int | str, data: Trajectories) -> int | None:
     """The checked limit on the number of modes, or ``None`` for ``"auto"``."""
@@ -54,11 +73,19 @@ def mode_count(modes: int | str, data: Trajectories) -> int | None:
     return min(count, MAX_MODES)
 
 
-def fit_state(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
-    """Modes for a closed loop, in which one frame is the whole state."""
+def fit_state(
+    data: Trajectories, grid: Grid, count: int | None, sensors: bool = False
+) -> DirectFit:
+    """Modes for a closed loop, in which one frame is the whole state.
+
+    With ``sensors``, entries at unknown places may be in different units.
+    """
     rows, missing = interpolated(data, grid)
     weights = _entry_weights(data, grid, missing)
-    scale = channel_scale(rows, weights, grid.layout(data.frame))
+    if sensors and grid.coords is None:
+        scale = sensor_scale(rows, 0)
+    else:
+        scale = channel_scale(rows, weights, grid.layout(data.frame))
     # With fewer pairs of frames than this per direction, the step would be fitted to noise.
     most = min(STATE_RANK, max((data.frames - len(data.times)) // 2, 2))
     basis = principal_basis(rows, data.frame, grid, weights, scale, most, tolerance=1e-4)

@@ -11,6 +11,10 @@ from modegraft.modal.varpro import Fit
 MIN_GROWTH = 1.4
 
 
+class GrowthError(InputError):
+    """The data grows. A closed loop may still hold it."""
+
+
 def refuse_growth(free: Fit, stable: Fit) -> None:
     """Raise if the motion grows, and stable modes either miss that or fake it by cancelling.
 
@@ -30,11 +34,18 @@ def refuse_growth(free: Fit, stable: Fit) -> None:
     strongest = poles[mode_energy(stable.histories, stable.modes.mixing).argmax()]
     faked = ((poles - strongest).abs() < 2).sum() > 1 and strongest.real > -1
     if missed or (faked and not len(stable.modes.gains) and len(series.values) == 1):
-        raise InputError(
+        raise GrowthError(
             "values grows over the record, which damped modes cannot continue. Fit the part "
-            "after the growth, remove the trend, pass the forcing as inputs=, or pass host= with "
-            "role='forcing' so that a nonlinear model supplies the growth."
+            "after the growth, remove the trend, pass the forcing as inputs=, or record until it "
+            "levels off, so that a nonlinear model can be fitted."
         )
+
+
+def still_grows(series: Series) -> bool:
+    """Whether the last quarter of the sequences goes clearly further than all before it."""
+    late = series.ticks > 0.75 * series.ticks.amax(1, keepdim=True)
+    away = (series.values - series.values[:, :1]).norm(dim=2) * series.valid
+    return bool((away * late).max() > 1.1 * (away * ~late).max())
 
 
 def _motion(series: Series, window: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ def _spread(rows: Tensor) -> Tensor:
 
 def _unless_constant(scale: Tensor, spread: Tensor, level: Tensor, dtype: torch.dtype) -> Tensor:
     """``scale``, except where it would blow up a ``spread`` that is rounding error."""
-    varies = spread > 4 * torch.finfo(dtype).eps * level
+    varies = spread > (4 * torch.finfo(dtype).eps * level).clamp(min=1e-15 * float(spread.max()))
     if not varies.any():
         varies = spread > 0
     return scale.where(varies, torch.maximum(level.double(), spread.max()))

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from modegraft.modal.assessment import Assessment
 from modegraft.modal.modes import Modes
-from modegraft.modal.poles import STABLE
+from modegraft.modal.poles import STABLE, held_response
 from modegraft.modal.series import Series
 from modegraft.modal.subspace import rest_amplitudes, successive
 from modegraft.modal.varpro import NOISE_FLOOR
@@ -22,6 +23,12 @@ def state_modes(series: Series, count: int | None) -> tuple[Modes, Assessment]:
         count: A limit on the number of modes. The last features are dropped to meet it.
     """
     now, later = successive(series.regular.values, series.regular.valid)
+    held = successive(series.regular.inputs, series.regular.valid)[0]
+    known = torch.cat([now - now.mean(0), held - held.mean(0)], dim=1)
+    pushes = known.new_zeros(0, now.shape[1])
+    if held.numel():
+        pushes = torch.linalg.lstsq(known, later, driver="gelsd").solution[now.shape[1] :]
+        later = later - held @ pushes
     size = min(now.shape[1], 2 * count) if count else now.shape[1]
     while True:
         spectrum = edmd(now[:, :size], _tempered(now[:, :size], later[:, :size]), stable=True)
@@ -30,13 +37,14 @@ def state_modes(series: Series, count: int | None) -> tuple[Modes, Assessment]:
         size -= 1
     rest = rest_amplitudes(spectrum, series.span)
     starts = (series.values[:, 0, :size] - spectrum.mean).to(torch.cdouble) @ spectrum.functions
-    poles = spectrum.poles
+    poles = torch.complex(spectrum.poles.real.clamp(max=-STABLE), spectrum.poles.imag)
+    gains = pushes[:, :size].to(torch.cdouble) @ spectrum.functions
     modes = Modes(
-        poles=torch.complex(poles.real.clamp(max=-STABLE), poles.imag),
+        poles=poles,
         mixing=spectrum.shapes,
         amplitudes=starts - rest,
-        gains=poles.new_zeros(0, len(poles)),
-        static=(spectrum.mean + (spectrum.shapes @ rest).real)[None],
+        gains=gains / held_response(poles, torch.ones(())),
+        static=pad((spectrum.mean + (spectrum.shapes @ rest).real)[None], (0, 0, 0, len(gains))),
         noise=NOISE_FLOOR * series.variance,
     )
     linear = spectrum.residuals < MAX_UNEXPLAINED * (1 - spectrum.eigenvalues).abs()

@@ -1,0 +1,1 @@
+"""Put a ``ModalModel`` together from data, in each of its forms, before any training."""

@@ -1,0 +1,90 @@
+"""A local law as a step of standardized frames, with walls and units taken care of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fft
+
+from modegraft.coupling.local import Law, LawStep
+from modegraft.data.lattice import Lattice, Mirror
+from modegraft.modal.precision import Precise
+
+
+class Periodic(Precise):
+    """Standardized frames x as the fields ``offset + gain x`` over one period.
+
+    Args:
+        lattice: The frames' points.
+        mirrors: How each axis continues, if it is not periodic.
+        offset: ``(entries,)``.
+        gain: ``(entries,)``.
+    """
+
+    offset: Tensor
+    gain: Tensor
+
+    def __init__(
+        self, lattice: Lattice, mirrors: Sequence[Mirror | None], offset: Tensor, gain: Tensor
+    ) -> None:
+        super().__init__()
+        self.lattice, self.mirrors, self.axes = lattice, list(mirrors), tuple(lattice.axes)
+        self.register_buffer("offset", offset.double())
+        self.register_buffer("gain", gain.double())
+        self.shape = tuple(self(self.offset[None]).shape[1:])
+
+    def forward(self, standard: Tensor) -> Tensor:
+        """``(batch, entries)`` to ``(batch, channels, *period)``."""
+        fields = self.lattice.fields(torch.addcmul(self.offset, self.gain, standard))
+        for axis, mirror in zip(self.axes, self.mirrors, strict=True):
+            fields = mirror.extend(fields, axis, len(self.axes)) if mirror else fields
+        return fields
+
+    def spectrum(self, standard: Tensor) -> Tensor:
+        """The Fourier transform of those fields."""
+        return fft.rfftn(self(standard), dim=self.axes)
+
+    def standard(self, spectrum: Tensor) -> Tensor:
+        """The inverse of ``spectrum``."""
+        fields = fft.irfftn(spectrum, self.shape[1:], self.axes)
+        if any(self.mirrors):
+            fields = fields[(..., *map(slice, self.lattice.space))]
+        return (self.lattice.flat(fields) - self.offset) / self.gain
+
+
+class FieldLaw(Precise):
+    """Steps ``(batch, entries)`` by a law.
+
+    Args:
+        periodic: The fields that it acts on.
+        law: The law.
+        quiet: See ``LawStep``.
+        noise: ``(channels, 1, ...)``, the power of the data's noise in each wave.
+        clarity: ``(channels, *spectrum)``, the share of each wave in the data that is signal.
+    """
+
+    quiet: Tensor
+    noise: Tensor
+    clarity: Tensor
+
+    def __init__(
+        self, periodic: Periodic, law: Law, quiet: Tensor, noise: Tensor, clarity: Tensor
+    ) -> None:
+        super().__init__()
+        self.periodic, self.law, self.step = periodic, law, LawStep(law, periodic.shape, quiet)
+        for name, value in ("quiet", quiet), ("noise", noise), ("clarity", clarity):
+            self.register_buffer(name, value)
+
+    def forward(self, standard: Tensor, inputs: Tensor) -> Tensor:
+        return self.periodic.standard(self.step(self.periodic.spectrum(standard), inputs))
+
+    def denoised(self, standard: Tensor) -> Tensor:
+        """Frames that are as noisy as the data was, filtered. Others pass as they are."""
+        spectrum = self.periodic.spectrum(standard)
+        power = (spectrum.detach().abs().square() * self.quiet).sum(
+            self.periodic.axes, keepdim=True
+        )
+        ratio = power / (self.noise * self.quiet.sum()).clamp(min=1e-300)
+        alike = (2 * ratio).minimum(4 / ratio).clamp(max=1)
+        return self.periodic.standard(spectrum * (1 - alike * (1 - self.clarity)))

@@ -1,0 +1,1 @@
+"""Saved models: tensors in safetensors, and their layout as JSON beside them."""

@@ -1,0 +1,102 @@
+"""The errors of forecasts on held-out windows, by horizon."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from modegraft.coupling.marquardt import octaves
+from modegraft.data.trajectories import Trajectories
+from modegraft.data.windows import Batch, Windows
+from modegraft.modal.basis import Basis
+from modegraft.model import ModalModel
+from modegraft.motion.base import Start
+from modegraft.taps import evaluating
+from modegraft.verdict import Columns
+
+HORIZON = 48
+MAX_VALUES = 2_000_000
+NOISE_HORIZON = 8
+EXACT = 1e-5
+
+
+def start_of(batch: Batch, known: int) -> Start:
+    """A batch's first frames, on one clock if they all keep to whole steps."""
+    ticks = torch.arange(batch.ticks.shape[1]).to(batch.ticks)
+    even = ((batch.ticks - ticks.minimum(batch.ticks[:, -1:])).abs() < 1e-3).all()
+    inputs = batch.inputs if batch.inputs.numel() else None
+    return Start(batch.frames[:, :known], ticks[None] if even else batch.ticks, inputs)
+
+
+def mean_score(trials: Sequence[Trial], model: ModalModel) -> float:
+    """The geometric mean of the trials' scores."""
+    return math.prod(trial.score(model) for trial in trials) ** (1 / len(trials))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Forecasts of held-out ``data`` from ``context`` frames, in the units of ``basis``."""
+
+    data: Trajectories
+    basis: Basis
+    context: int = 1
+    horizon: int = HORIZON
+    exact: bool = False
+
+    @cached_property
+    def known(self) -> int:
+        """How many first frames are given: unless ``exact``, no more than a third of a window."""
+        third = max(max(map(len, self.data.times)) // 3, 1)
+        return self.context if self.exact else min(self.context, third)
+
+    @cached_property
+    def batch(self) -> Batch:
+        """The windows."""
+        windows = Windows(self.data)
+        length = min(self.known + self.horizon, windows.longest)
+        count = min(max(MAX_VALUES // length // len(self.basis.mean), 2), 128)
+        return windows.spread(count, length, least=max(self.known + 1, (self.known + length) // 2))
+
+    def errors(self, model: ModalModel) -> Tensor:
+        """Relative to the data's variation, at each later frame: ``(horizon,)``."""
+        with evaluating(model):
+            features = model.rollout(start_of(self.batch.to(model.energy.device), self.known))
+            standard = model.motion.standard(model.basis, features[:, self.known :])
+            return self._relative(model.basis.restore(standard).cpu())
+
+    def score(self, model: ModalModel) -> float:
+        """The geometric mean of the errors, with as many horizons in each doubling."""
+        errors = self.errors(model)
+        return float(errors[octaves(len(errors)) - 1].log().nanmean().exp())
+
+    def is_noise(self, model: ModalModel) -> bool:
+        """Whether what the model misses does not build up, as anything but noise would."""
+        errors = self.errors(model)[:NOISE_HORIZON]
+        return bool(errors.max() < EXACT or (errors.max() < 1.15 * errors[0] and errors[0] < 0.5))
+
+    def columns(self, **models: ModalModel) -> Columns:
+        """The errors of each model and of the last known frame repeated, with their horizons."""
+        frames, ticks, _ = self.batch
+        ahead = ticks[:, self.known :] - ticks[:, self.known - 1, None]
+        ahead = ahead.where(ticks.diff()[:, self.known - 1 :] > 0, torch.nan).nanmedian(0).values
+        columns = {"horizon": ahead * self.data.step}
+        columns |= {name: self.errors(model) for name, model in models.items()}
+        columns["persistence"] = self._relative(frames[:, self.known - 1, None])
+        measured = torch.stack([*columns.values()]).isfinite().all(0)
+        return {name: column[measured].tolist() for name, column in columns.items()}
+
+    def _relative(self, forecast: Tensor) -> Tensor:
+        basis, frames = self.basis, self.batch.frames[:, self.known :]
+        target, forecast = (
+            basis.standardize(x.to(basis.mean.device)).double() for x in (frames, forecast)
+        )
+        weights = basis.weights.double() * ~(target.isnan() | forecast.isnan())
+        miss, size = (
+            (x.nan_to_num().square() * weights).sum((0, 2)) for x in (forecast - target, target)
+        )
+        return (miss / size).sqrt().clamp(min=1e-12).cpu()
