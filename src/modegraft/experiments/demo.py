@@ -21,7 +21,8 @@ from modegraft.experiments.comparison import (
     train,
 )
 from modegraft.experiments.systems import advection_diffusion, two_tone, with_noise
-from modegraft.reports.figures import plot_errors, plot_poles, plot_shapes
+from modegraft.reports import plot_poles, plot_shapes
+from modegraft.reports.figures import plot_errors
 from modegraft.reports.page import Section, write_report
 
 ODE_STEPS = 1000
@@ -148,7 +149,7 @@ def compare_bottleneck(seed: int, steps: int) -> tuple[Comparison, Section]:
         [
             plot_errors(errors),
             plot_poles(modes),
-            plot_shapes(leading, model.shapes()[leading.index.tolist(), 0], torch.arange(64) / 64),
+            plot_shapes(model, leading.index),
         ],
         {"Error": result.table(), "The six modes with the most energy": leading},
     )

@@ -1,59 +1,77 @@
-"""Figures of forecasts and modes. None touches pyplot's global state."""
+"""Figures of forecast errors, and what all figures share."""
 
-import math
 from collections.abc import Mapping
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from pandas import DataFrame
 from torch import Tensor
 
+from modegraft.errors import InputError
+from modegraft.model import ModalModel
+
 SIZE = 5.2, 3.5
+DURATIONS = {"years": 365.25 * 86400, "days": 86400, "h": 3600, "min": 60}
+
+
+def new_axes(title: str, xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    """A figure of half the report's width, with one plot."""
+    figure = Figure(SIZE, layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=literal(xlabel), ylabel=literal(ylabel))
+    axes.set_axisbelow(True)
+    axes.grid(alpha=0.3)
+    return figure, axes
+
+
+def literal(text: object, most: int = 48) -> str:
+    """A user's text, shortened, in a form that matplotlib does not take for a formula."""
+    text = "".join(letter if letter.isprintable() else " " for letter in str(text))
+    return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
+
+
+def frequency_unit(time_unit: str) -> str:
+    """The unit of the frequencies for times in ``time_unit``, which may be unknown."""
+    seconds = time_unit.lower() in ("s", "sec", "second", "seconds")
+    return "Hz" if seconds else f"cycles per {time_unit or 'unit of t'}"
+
+
+def duration_unit(time_unit: str, span: float) -> tuple[str, float]:
+    """A unit in which ``span`` is easy to read, and its length in ``time_unit``."""
+    known = DURATIONS.items() if frequency_unit(time_unit) == "Hz" else ()
+    fitting = ((name, length) for name, length in known if span >= 3 * length)
+    return next(fitting, (time_unit or "units of t", 1))
+
+
+def plot_held_out(model: ModalModel) -> Figure:
+    """Error against horizon on data that was held out, beside persistence and the host."""
+    errors = model.held_out()
+    if errors.empty:
+        raise InputError("Nothing was held out from this model's data. Fit it to a longer record.")
+    unit, length = duration_unit(model.labels.time_unit, errors.index[-1])
+    figure, axes = new_axes("Held-out error against horizon", f"horizon ({unit})", "relative error")
+    for name in errors:
+        style = {"color": "grey", "linewidth": 1} if name == "persistence" else {"zorder": 3}
+        axes.semilogy(
+            errors.index / length, errors[name], "." * (len(errors) < 40) + "-", label=name, **style
+        )
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small")
+    return figure
 
 
 def plot_errors(errors: Mapping[str, Tensor]) -> Figure:
     """Error against horizon, from each model's errors ``(time,)``, the start included."""
-    figure = Figure(SIZE, layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_axes("Error against horizon", "steps ahead", "relative error")
     for name, curve in errors.items():
         axes.semilogy(range(1, len(curve)), curve[1:], label=name)
-    axes.set(title="Error against horizon", xlabel="steps ahead", ylabel="relative error")
-    axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside lower center", ncols=3, fontsize="small")
     return figure
 
 
 def plot_sweep(sizes: DataFrame) -> Figure:
     """The size of each model's forecast (columns) at each spectral radius (rows)."""
-    figure = Figure(SIZE, layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_axes("Divergence", "spectral radius", "final size over first size")
     for name in sizes:
         axes.semilogy([f"{radius:g}" for radius in sizes.index], sizes[name], "o-", label=name)
-    axes.set(title="Divergence", xlabel="spectral radius", ylabel="final size over first size")
-    axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3, fontsize="small")
-    return figure
-
-
-def plot_poles(modes: DataFrame) -> Figure:
-    """The poles of a modal table, each with an area that shows its energy."""
-    figure = Figure(SIZE, layout="constrained")
-    axes = figure.subplots()
-    axes.axhline(0, color="grey", linewidth=1)
-    axes.scatter(modes.frequency, modes.decay_rate, s=12 + 400 * modes.energy, alpha=0.7)
-    axes.set(title="Poles (stable above the line)", xlabel="frequency", ylabel="decay rate")
-    axes.grid(alpha=0.3)
-    return figure
-
-
-def plot_shapes(modes: DataFrame, shapes: Tensor, x: Tensor) -> Figure:
-    """Complex shapes ``(modes, points)`` along the line ``x``, one for each row of ``modes``."""
-    rows = math.ceil(len(shapes) / 3)
-    figure = Figure((2 * SIZE[0], 0.4 + 1.8 * rows), layout="constrained")
-    figure.suptitle("Mode shapes")
-    for index, (shape, frequency) in enumerate(zip(shapes, modes.frequency, strict=True)):
-        axes = figure.add_subplot(rows, 3, index + 1)
-        axes.plot(x, shape.real, label="real")
-        axes.plot(x, shape.imag, "--", label="imaginary")
-        axes.set_title(f"frequency {frequency:.3g}", fontsize="medium")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
     return figure

@@ -9,8 +9,10 @@ from matplotlib.figure import Figure
 from modegraft.errors import InputError
 from modegraft.observability.monitor import diagnose
 from modegraft.observability.regularizer import ObservabilityRegularizer
-from modegraft.reports.figures import SIZE, plot_poles
+from modegraft.reports.figures import new_axes
 from modegraft.reports.page import Section, write_report
+from modegraft.reports.poles import plot_damping, plot_envelopes, plot_poles
+from modegraft.reports.tables import footnote, readable
 
 HEALTHY = "No fault was found: the latent state keeps its spread, and its modes are distinct."
 LATENT_PLOTS = {
@@ -55,13 +57,7 @@ def write_graft_report(path: Path, regularizer: ObservabilityRegularizer) -> Non
             },
         ),
     ]
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_report(path, "Observability report", sections)
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror}. Pass a file's path."
-        ) from error
+    write_report(path, "Observability report", sections)
 
 
 def _modes_section(regularizer: ObservabilityRegularizer, history: pd.DataFrame) -> Section:
@@ -72,8 +68,14 @@ def _modes_section(regularizer: ObservabilityRegularizer, history: pd.DataFrame)
         "Koopman modes",
         "These are the modes of the latest latent states. A true mode has a residual near 0, and "
         "a stability near 1: it is found again from either half of the states.",
-        [plot_poles(modes), *_plot_history(history, MODE_PLOTS)],
-        {"Spectrum": modes},
+        [
+            plot_poles(modes),
+            plot_damping(modes),
+            plot_envelopes(modes),
+            *_plot_history(history, MODE_PLOTS),
+        ],
+        {"Spectrum": readable(modes).join(modes.filter(["residual", "stability"]))},
+        footnote(modes),
     )
 
 
@@ -81,13 +83,12 @@ def _plot_history(history: pd.DataFrame, plots: Mapping[str, Sequence[str]]) -> 
     figures = []
     for title, names in plots.items():
         if names[0] in history:
-            figures.append(Figure(SIZE, layout="constrained"))
-            axes, curves = figures[-1].subplots(), history[list(names)]
+            (figure, axes), curves = new_axes(title, "step", ""), history[list(names)]
             axes.plot(
                 curves.index, curves.to_numpy(), ".-", label=list(names) if names[1:] else names[0]
             )
             low, high = curves.min().min(), curves.max().max()
-            axes.set(title=title, xlabel="step", yscale="log" if 0 < 30 * low < high else "linear")
-            axes.grid(alpha=0.3)
-            axes.legend()
+            axes.set_yscale("log" if 0 < 30 * low < high else "linear")
+            figure.legend(loc="outside lower center", ncols=3, fontsize="small")
+            figures.append(figure)
     return figures
