@@ -12,6 +12,7 @@ from torch import nn
 
 import modegraft as mg
 from modegraft import reports
+from modegraft.reports.poles import leading
 from modegraft.reports.tables import footnote, readable
 
 RNG = np.random.default_rng(0)
@@ -126,3 +127,9 @@ def test_bad_arguments(model):
     ]:
         with pytest.raises(mg.InputError, match=cause):
             draw()
+
+
+def test_a_faint_sharp_resonance_is_drawn_beside_strong_slow_motion():
+    modes = pd.DataFrame({"frequency": [1, 2, 3, 700, 900], "energy": [0.3, 0.5, 0.1, 0.01, 0.09]})
+    modes = modes.assign(frequency_error=0.1, trusted=[True] * 4 + [False])
+    assert leading(modes, 2).frequency.tolist() == [2, 700]

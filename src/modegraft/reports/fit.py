@@ -50,19 +50,21 @@ def _poles_section(modes: DataFrame) -> Section:
 
 
 def _shapes_section(model: ModalModel, modes: DataFrame) -> Section:
+    rows = leading(modes, int(np.clip(modes.trusted.sum(), LEADING, 2 * LEADING))).index
     text = (
-        f"These are the {LEADING} modes that matter most: trusted first, then by energy. "
-        * (len(modes) > LEADING)
-        + "A standing wave's shape is real, and a travelling one has an imaginary part too. In a "
+        f"These are {len(rows)} of the modes: trusted ones first, the strongest and the sharpest. "
+    )
+    text = text * (len(modes) > len(rows)) + (
+        "A standing wave's shape is real, and a travelling one has an imaginary part too. In a "
         "field, red is positive, blue negative, and grey where nothing was observed. The MAC is 1 "
         "for shapes that these points cannot tell apart, and 0 for orthogonal ones."
     )
     tables, sensors = {}, model.labels.sensors
     if sensors and len(sensors) <= MOST_SENSORS and not model.labels.complex:
-        shown = [f"{part}_{i}" for i in leading(modes).index for part in ("amplitude", "degrees")]
+        shown = [f"{part}_{i}" for i in rows for part in ("amplitude", "degrees")]
         tables["At the sensors"] = sensor_shapes(model)[shown].rename_axis(None)
     moving = [animate_mode(model)] if modes.frequency.any() else []
-    return Section("Shapes", text, [plot_shapes(model), *moving, plot_mac(model)], tables)
+    return Section("Shapes", text, [plot_shapes(model, rows), *moving, plot_mac(model)], tables)
 
 
 def _forecast_section(model: ModalModel) -> Section:

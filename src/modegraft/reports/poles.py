@@ -15,8 +15,14 @@ LEADING = 6
 
 
 def leading(modes: DataFrame, count: int = LEADING) -> DataFrame:
-    """The rows that matter most, in their order: trusted ones first, and then by energy."""
-    return modes.sort_values(["trusted", "energy"], ascending=False)[:count].sort_index()
+    """The rows that matter most: trusted ones first, the strongest and the sharpest in turn.
+
+    By energy alone, slow whole-body motion would crowd a structure's resonances out.
+    """
+    merits = modes[["energy"]].assign(sharpness=modes.frequency / modes.frequency_error)
+    place = merits.groupby(modes.trusted).rank(ascending=False).min(axis=1)
+    ranked = modes.assign(place=-place).sort_values(["trusted", "place", "energy"], ascending=False)
+    return modes.loc[ranked.index[:count]].sort_index()
 
 
 def plot_poles(modes: DataFrame) -> Figure:
@@ -27,8 +33,7 @@ def plot_poles(modes: DataFrame) -> Figure:
         f"frequency ({frequency_unit(unit)})",
         f"decay rate (per {unit or 'unit of t'})",
     )
-    axes.axhline(0, color="grey", linewidth=1)
-    axes.margins(0.1)
+    _begin(axes, modes)
     for rows, label, colour in _by_trust(modes):
         sizes = 12 + 300 * rows.energy
         axes.scatter(rows.frequency, rows.decay_rate, sizes, colour, alpha=0.7, label=label)
@@ -45,8 +50,7 @@ def plot_damping(modes: DataFrame) -> Figure:
     )
     modes = modes[modes.frequency > 0]
     modes = modes.assign(percent=100 * modes.damping_ratio)
-    axes.axhline(0, color="grey", linewidth=1)
-    axes.margins(0.1)
+    _begin(axes, modes)
     # A doubtful mode's interval may be of any width, and must not set the limits.
     axes.scatter(modes.frequency, modes.percent, s=0)
     for rows, label, colour in _by_trust(modes):
@@ -94,6 +98,14 @@ def _by_trust(modes: DataFrame) -> Iterator[tuple[DataFrame, str, str]]:
     for trusted, label, colour in (True, "trusted", "C0"), (False, "not trusted", "darkgrey"):
         if len(rows := modes[modes.trusted == trusted]):
             yield rows, label, colour
+
+
+def _begin(axes: Axes, modes: DataFrame) -> None:
+    """Mark the edge of stability, and spread out frequencies that span decades."""
+    axes.axhline(0, color="grey", linewidth=1)
+    axes.margins(0.1)
+    if modes.frequency.max() > 50 * (lowest := modes.frequency[modes.frequency > 0].min()):
+        axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(lowest)), linscale=0.3)
 
 
 def _finish(figure: Figure, axes: Axes, modes: DataFrame, height: str) -> None:

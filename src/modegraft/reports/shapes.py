@@ -26,7 +26,7 @@ def plot_shapes(
 
     Args:
         model: Its coordinates, or else the axes of its frame, decide how shapes are drawn.
-        modes: Rows of ``modes()``. By default the six that matter most.
+        modes: Rows of ``modes()``. By default six: trusted ones, the strongest and the sharpest.
         channel: Counted over the frame's other axes. By default each mode's strongest.
     """
     shapes, scene = flat_shapes(model), scene_of(model)

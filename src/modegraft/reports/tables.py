@@ -60,8 +60,8 @@ def _with_interval(value: float, error: float) -> str:
     if not 0 < width < math.inf or width < 1e-6 * abs(value):
         return f"{value:.6g}"
     place = math.floor(math.log10(width)) - 1
-    if -7 <= place <= 0:
-        return f"{value:.{-place}f} ± {width:.{-place}f}"
+    if -7 <= place <= 4:
+        return " ± ".join(f"{round(x, -place):.{max(-place, 0)}f}" for x in (value, width))
     digits = int(np.clip(math.log10(abs(value) or width) - place + 1, 1, 9))
     return f"{value:.{digits}g} ± {width:.2g}"
 
