@@ -1,6 +1,7 @@
 """The report of a graft: its metrics over training, its spectrum, and what they mean."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,7 @@ from modegraft.reports.figures import new_axes
 from modegraft.reports.page import Section, write_report
 from modegraft.reports.poles import plot_damping, plot_envelopes, plot_poles
 from modegraft.reports.tables import footnote, readable
+from modegraft.stack import StackRegularizer
 
 HEALTHY = "No fault was found: the latent state keeps its spread, and its modes are distinct."
 LATENT_PLOTS = {
@@ -27,16 +29,29 @@ MODE_PLOTS = {
 }
 
 
-def write_graft_report(path: Path, regularizer: ObservabilityRegularizer) -> None:
-    """Write the page for a regularizer that has taken at least one step."""
-    records = regularizer.history()
-    if not records:
+def write_graft_report(
+    path: Path, regularizer: ObservabilityRegularizer | StackRegularizer
+) -> None:
+    """Write the page for a regularizer that has taken at least one step, host by host."""
+    parts = regularizer.parts if isinstance(regularizer, StackRegularizer) else {"": regularizer}
+    sections = [
+        replace(section, title=f"{name}: {section.title}" if name else section.title)
+        for name, part in parts.items()
+        if part.history()
+        for section in _sections(part)
+    ]
+    if not sections:
         raise InputError("There is nothing to report yet. Call penalty() after a forward pass.")
+    write_report(path, "Observability report", sections)
+
+
+def _sections(regularizer: ObservabilityRegularizer) -> list[Section]:
+    records = regularizer.history()
     history = pd.DataFrame(records).set_index("step")
     plots: dict[str, Sequence[str]] = dict(LATENT_PLOTS)
     if history.data_modes.any():
         plots["Share observed of the input's worst mode"] = ("observed",)
-    sections = [
+    return [
         Section("Verdict", " ".join(diagnose(records)) or HEALTHY, [], {}),
         Section(
             "The latent state",
@@ -57,7 +72,6 @@ def write_graft_report(path: Path, regularizer: ObservabilityRegularizer) -> Non
             },
         ),
     ]
-    write_report(path, "Observability report", sections)
 
 
 def _modes_section(regularizer: ObservabilityRegularizer, history: pd.DataFrame) -> Section:
