@@ -145,3 +145,20 @@ def test_a_forecast_needs_the_fitted_kind_of_time():
     for t in DATES, DATES - DATES[0]:
         with pytest.raises(mg.InputError, match="without a date"):
             mg.fit(field(HOURS), HOURS).forecast(t)
+
+
+def test_a_dated_start_must_open_the_forecast():
+    with pytest.raises(mg.InputError, match="start is dated"):
+        mg.fit(array(), None).forecast(DATES[50:], array()[45:50])
+
+
+def test_xarray_at_other_points():
+    given, points = array(), np.array([[0, 12.0], [7, 33], [-20, 50]])
+    model = mg.fit(given, coords=np.stack(np.meshgrid(LAT, LON, indexing="ij"), 2).reshape(-1, 2))
+    forecast = model.forecast(DATES, [given[:2]], points)
+    assert forecast.sizes == {"batch": 1, "time": 120, "point": 3}
+    assert np.allclose(
+        forecast[0], field(HOURS, forecast.point_0.data, forecast.point_1.data), atol=0.01
+    )
+    shapes = mg.fit(given, coords=given.lon).shapes([5, 15])
+    assert (shapes.dims, shapes.lon.data.tolist()) == (("mode", "lat", "lon"), [5, 15])
