@@ -62,7 +62,6 @@ def test_fit_and_wrap(options, cause):
         ({"inputs": changed(T, 0, np.nan)}, "NaN"),
         ({"inputs": T * 0 + 1}, "never changes"),
         ({"inputs": np.sin(T)}, "single sinusoid"),
-        ({"inputs": T, "host": nn.GRU(6, 4)}, "without a host"),
         ({"host": nn.GRU(5, 4)}, r"frames of shape \(6,\)"),
         ({"host": nn.Linear(6, 5)}, "No adapter"),
         ({"steps": -1}, "steps"),

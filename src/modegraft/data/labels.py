@@ -109,7 +109,7 @@ class Labels:
             raise InputError(f"t is {kind}, but this model was fitted to {fitted}. Pass the same.")
         return seconds(stamps, self.origin)
 
-    def dress(self, frames: Tensor, t: Any, coords: Any, axes: Sequence[int] = ()) -> Any:
+    def dress(self, frames: Tensor, t: Any, coords: Any, axes: Sequence[int]) -> Any:
         """A forecast ``([batch,] time, *frame)`` for the user's ``t`` and ``coords``.
 
         ``axes`` are those of a fitted frame that run over points.
@@ -125,7 +125,7 @@ class Labels:
         leading = ({"batch": None} if batched else {}) | {time: times.reshape(-1)}
         return dressed(frames, self.template, leading, coords, axes)
 
-    def dress_shapes(self, shapes: Tensor, coords: Any, axes: Sequence[int] = ()) -> Any:
+    def dress_shapes(self, shapes: Tensor, coords: Any, axes: Sequence[int]) -> Any:
         """Mode shapes ``(modes, *frame)`` for the user's ``coords``."""
         if self.template is None:
             return shapes
