@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from modegraft.cli import app
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+PAGES = [EXAMPLES.parents[1] / "README.md", *sorted(EXAMPLES.parent.glob("*.md"))]
 
 
 def run(example, file=None, *options):
@@ -70,14 +71,13 @@ def test_reproduce_beam_reports_and_resumes(tmp_path):
         assert max(ours["sweep"]) < 2 < runs["state space from data"]["sweep"][-1]
 
 
-def test_the_manuals_code_runs(tmp_path):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_code_runs(page, tmp_path):
     """Each page's Python blocks form one program."""
-    pages = [EXAMPLES.parents[1] / "README.md", *sorted(EXAMPLES.parent.glob("*.md"))]
     pattern = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    for page in pages:
-        program = "".join(pattern.findall(page.read_text(encoding="utf-8")))
-        with contextlib.chdir(tmp_path):
-            exec(compile(program, page.name, "exec"), {"__name__": "__main__"})
+    program = "".join(pattern.findall(page.read_text(encoding="utf-8")))
+    with contextlib.chdir(tmp_path):
+        exec(compile(program, page.name, "exec"), {"__name__": "__main__"})
 
 
 def test_demo_writes_its_report_and_nothing_else(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import modegraft as mg
@@ -43,6 +44,10 @@ BAD_DATA = [
     ({"coords": X, "weights": X[:5]}, "each point"),
     ({"role": "decoder"}, "role"),
     ({"seed": -1}, "seed"),
+    ({"seed": 2**70}, "limit"),
+    ({"t": None}, "one per frame"),
+    ({"values": ((1, 2), (3, (4, 5)))}, "differ in shape"),
+    ({"values": np.broadcast_to(VALUES[:, :1, None], (50, 10**6, 10**5))}, "limit"),
 ]
 
 
@@ -65,6 +70,8 @@ def test_fit_and_wrap(options, cause):
         ({"host": nn.GRU(5, 4)}, r"frames of shape \(6,\)"),
         ({"host": nn.Linear(6, 5)}, "No adapter"),
         ({"steps": -1}, "steps"),
+        ({"time": "axis"}, "host"),
+        ({"role": "encoder"}, "host"),
         ({"form": "reference", "modes": 2}, "coords="),
         ({"form": "reference", "coords": X}, "modes="),
     ],
@@ -88,6 +95,8 @@ def test_fit(options, cause):
         ({"inputs": T}, "0 channels"),
         ({"coords": 1000 * X}, "same units"),
         ({"coords": np.ones((4, 2))}, "2 columns"),
+        ({"t": np.arange(1e6), "start": [VALUES[:2]] * 10**4}, "limit"),
+        ({"t": np.arange(1e5), "coords": np.linspace(0, 1, 10**5)}, "limit"),
     ],
 )
 def test_forecast(options, cause):
@@ -136,3 +145,23 @@ def test_mac(arguments, cause):
 def test_quadrature_weights(options, cause):
     with pytest.raises(mg.InputError, match=cause):
         mg.quadrature_weights(**{"coords": X} | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: mg.ModalBottleneck(0, 2), "features"),
+        (lambda: mg.ModalBottleneck(3, 10**6), "limit"),
+        (lambda: mg.ModalBottleneck(10**9, 1000), "limit"),
+        (lambda: mg.ModalBottleneck(3, 2, step="a"), "step"),
+        (lambda: mg.ModalBottleneck(3, 2, encoder=3), "encoder"),
+        (lambda: mg.ModalBottleneck(6, 2)(torch.full((1, 2, 6), np.inf), T), "infinite"),
+        (lambda: mg.ModalBottleneck.from_parameters("a", "b"), "poles"),
+        (lambda: mg.ModalBottleneck.from_parameters([-np.inf], [[1]]), "poles"),
+        (lambda: mg.ModalBottleneck.from_parameters([-1], [[np.nan]]), "mixing"),
+        (lambda: mg.ModalBottleneck.from_parameters([-1], [[1]], gains=[[1, 2]]), "gains"),
+    ],
+)
+def test_the_bottleneck(call, cause):
+    with pytest.raises(mg.InputError, match=cause):
+        call()

@@ -7,6 +7,7 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import modegraft as mg
 from modegraft.data.labels import Labels
@@ -162,3 +163,16 @@ def test_xarray_at_other_points():
     )
     shapes = mg.fit(given, coords=given.lon).shapes([5, 15])
     assert (shapes.dims, shapes.lon.data.tolist()) == (("mode", "lat", "lon"), [5, 15])
+
+
+def test_a_forecast_at_another_resolution_drops_the_coordinates_that_no_longer_fit():
+    labels = Labels.read(array(), None)[0]
+    finer = labels.dress(torch.zeros(120, 5, 16), DATES, None, (0, 1))
+    assert {*finer.coords} == {"time", "lat", "run"}
+
+
+def test_a_saved_model_streams_xarray(tmp_path):
+    given = array()
+    mg.fit(given).save(tmp_path / "heat.safetensors")
+    *_, last = mg.load(tmp_path / "heat.safetensors").stream(given.time, given[:2])
+    xr.testing.assert_allclose(last, given[-1], atol=1e-5)

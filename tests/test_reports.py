@@ -47,7 +47,7 @@ def test_reports_of_noise_of_a_real_pole_and_of_a_host(tmp_path):
     with pytest.warns(mg.ModegraftWarning, match="No mode"):
         noise = mg.fit(RNG.normal(size=(100, 3)), T[:100])
     wrapped = mg.wrap(nn.GRU(12, 4), np.outer(FADING, 1 + X), T)
-    cases = {"No mode": noise, "1 mode,": mg.fit(np.exp(-3 * T), T), "around a GRU": wrapped}
+    cases = {"No mode": noise, "1 mode,": mg.fit(np.exp(-3 * T), T), "with GRU as host": wrapped}
     for said, model in cases.items():
         model.report(tmp_path / "fit.html")
         assert said in (tmp_path / "fit.html").read_text(encoding="utf-8")
@@ -131,5 +131,6 @@ def test_bad_arguments(model):
 
 def test_a_faint_sharp_resonance_is_drawn_beside_strong_slow_motion():
     modes = pd.DataFrame({"frequency": [1, 2, 3, 700, 900], "energy": [0.3, 0.5, 0.1, 0.01, 0.09]})
-    modes = modes.assign(frequency_error=0.1, trusted=[True] * 4 + [False])
+    modes = modes.assign(frequency_error=0.1, decay_rate=1, decay_rate_error=0.1)
+    modes = modes.assign(trusted=[True] * 4 + [False])
     assert leading(modes, 2).frequency.tolist() == [2, 700]

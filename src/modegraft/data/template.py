@@ -120,10 +120,15 @@ def dressed(
         # Nothing says which of the array's coordinates the user's columns stand for.
         names = [dim] if count == 1 else [f"point_{column}" for column in range(count)]
         placed = {name: (dim, column) for name, column in zip(names, points.T, strict=True)}
+    # A start on a finer grid gives a forecast on that grid, which has none of the fitted points.
+    sizes = dict(zip(frame, values.shape[len(leading) :], strict=True))
+    fitted = zip(template["dims"][1:], template["shape"], strict=False)
+    unmoved = {dim for dim, size in fitted if sizes.get(dim) == size}
+    unmoved -= {dim for dim, _ in placed.values()}
     kept = {
         name: (one["dims"], coordinate(template, name), one["attrs"])
         for name, one in template["coords"].items()
-        if set(one["dims"]) <= set(frame) - {dim for dim, _ in placed.values()}
+        if set(one["dims"]) <= unmoved
     }
     # An axis of the user's keeps its name, and ours gives way.
     ours = {name + "_" * (name in [*frame, *kept]): index for name, index in leading.items()}

@@ -77,7 +77,8 @@ def _forecast_section(model: ModalModel) -> Section:
     return Section(
         "Forecasts",
         "Relative errors on data that was held out. Persistence repeats the last frame that was "
-        "seen, and a useful model lies below it.",
+        f"seen. The model does better at {(errors.model < errors.persistence).sum()} of "
+        f"{len(errors)} horizons.",
         [plot_held_out(model)],
         {f"By horizon ({unit})": errors.iloc[rows].set_axis(horizons)},
     )

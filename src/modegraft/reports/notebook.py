@@ -10,7 +10,7 @@ from modegraft.reports.tables import footnote, readable
 def summary(model: ModalModel) -> str:
     """What was found, and which form was chosen, in a few sentences."""
     modes = model.modes()
-    host = "" if model.host is None else f", around a {type(model.host).__name__}"
+    host = "" if model.host is None else f", with {type(model.host).__name__} as host"
     found = (
         f"{len(modes)} mode{'s' * (len(modes) != 1)}, {modes.trusted.sum()} trusted, in frames of "
         f"shape {tuple(model.basis.frame)}{host}."

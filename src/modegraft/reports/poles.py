@@ -1,5 +1,6 @@
 """Figures of a modal table, that of a model or of a graft."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,7 +20,9 @@ def leading(modes: DataFrame, count: int = LEADING) -> DataFrame:
 
     By energy alone, slow whole-body motion would crowd a structure's resonances out.
     """
-    merits = modes[["energy"]].assign(sharpness=modes.frequency / modes.frequency_error)
+    size = np.hypot(math.tau * modes.frequency, modes.decay_rate)
+    error = np.hypot(math.tau * modes.frequency_error, modes.decay_rate_error)
+    merits = modes[["energy"]].assign(sharpness=size / error)
     place = merits.groupby(modes.trusted).rank(ascending=False).min(axis=1)
     ranked = modes.assign(place=-place).sort_values(["trusted", "place", "energy"], ascending=False)
     return modes.loc[ranked.index[:count]].sort_index()

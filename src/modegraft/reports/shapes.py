@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from modegraft.errors import InputError, check_count
-from modegraft.modal.shapes import mac
+from modegraft.modal.shapes import mac, normalisers
 from modegraft.model import ModalModel
 from modegraft.reports.figures import SIZE, frequency_unit, new_axes
 from modegraft.reports.poles import leading
@@ -129,9 +129,13 @@ def _strongest(
         power = np.nan_to_num(np.abs(shape / scale) ** 2 * weights)[scene.entries]
         channel = int(power.reshape(len(power), -1).sum(1).argmax())
     values = shape[scene.entries[check_count("channel", channel, 0, len(scene.entries) - 1)]]
+    # A shape's phase is arbitrary, and the other channels should not decide it.
+    seen = torch.from_numpy(np.nan_to_num(values)).reshape(1, -1)
+    values = values * normalisers(seen, torch.ones(())).sgn().item()
     row = model.modes().iloc[mode]
     unit = "Hz" if frequency_unit(model.labels.time_unit) == "Hz" else ""
     title = f"{mode}: frequency {row.frequency:.4g} {unit}".strip()
+    title = title if row.frequency else f"{mode}: decay rate {row.decay_rate:.4g}"
     title += f", channel {channel}" * (len(scene.entries) > 1) + ", not trusted" * (not row.trusted)
     # A few extreme points would leave the rest of a field white.
     size = np.quantile(np.abs(np.nan_to_num(values)), 1 if len(scene.places) == 1 else 0.995)
