@@ -11,12 +11,14 @@ from neuralop.data.transforms.normalizers import UnitGaussianNormalizer
 from torch import nn
 
 import modegraft as mg
+from modegraft.registry import registry
 from modegraft.testing import check_adapter, check_wrapping
 
 T = 0.05 * torch.arange(14)
 X = torch.arange(8) / 8
 CLOUD = torch.rand(14, 2, generator=torch.Generator().manual_seed(0))
 MESH = torch.stack(torch.meshgrid(*[torch.linspace(0, 1, 4)] * 2, indexing="ij"), -1)
+BOX = CLOUD.amin(0) + (CLOUD.amax(0) - CLOUD.amin(0)) * MESH
 GNO = {"gno_use_open3d": False, "gno_use_torch_scatter": False, "gno_coord_dim": 2}
 GNO |= {"fno_n_modes": (4, 4), "fno_hidden_channels": 4, "fno_n_layers": 1, "gno_embed_channels": 2}
 
@@ -259,6 +261,34 @@ def test_a_host_trained_on_normalised_data_is_recognised_as_a_forecaster():
     values = torch.stack(frames, 1)
     x = data.in_normalizer.transform(values[:, 2])
     close(mg.wrap(host, list(values), T, processor=data)(x), host(x), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("make", "frame", "options", "own"),
+    [
+        (lambda: fno(inputs=3), (1, 8), {"time": "channels"}, lambda m, x: m(x.repeat(1, 3, 1))),
+        (lambda: fno(outputs=3), (1, 8), {"time": "channels"}, lambda m, x: m(x)[:, :1]),
+        (lambda: fno(inputs=3), (3, 8), {"time": "channels"}, ROLLOUTS["channels"][2]),
+        (
+            lambda: fno((4, 4)),
+            (1, 8),
+            {"time": "axis"},
+            lambda m, x: m(torch.stack([x] * 4, 2))[:, :, 1],
+        ),
+        (
+            lambda: fno(complex_data=True),
+            (1, 8, 2),
+            {},
+            lambda m, x: torch.view_as_real(m(torch.view_as_complex(x))),
+        ),
+        (fnogno, (4, 4, 1), {"coords": MESH.flatten(0, 1).double()}, on_mesh),
+        (gino, (14, 1), {"coords": CLOUD.double()}, lambda m, x: m(CLOUD, BOX, CLOUD, x)),
+    ],
+)
+def test_the_hosts_own_forecast_is_read_from_the_right_place(make, frame, options, own):
+    model, x = make(), torch.randn(2, *frame)
+    adapter = registry().adapter(mg.AdapterOptions(model, frame=frame, **options))
+    close(adapter.predict(x, 1.0), own(model, x), 1e-5)
 
 
 def test_complex_frames_keep_their_phase():

@@ -9,7 +9,7 @@ from torch import nn
 from torchdyn.core import MultipleShootingLayer, NeuralODE, ODEProblem
 from torchdyn.models import CNF, hutch_trace
 from torchdyn.models.energy import GNF, HNN, LNN
-from torchdyn.nn import Augmenter, DataControl, DepthCat
+from torchdyn.nn import Augmenter, DataControl, DepthCat, GalLinear
 from torchdyn.numerics.solvers.ode import RungeKutta4
 
 import modegraft as mg
@@ -391,3 +391,23 @@ def test_values_with_an_accumulator_column_are_refused_with_the_fix():
     values = [nn.functional.pad(one, (1, 0)) for one in spirals()]
     with pytest.raises(mg.InputError, match=r"values\[\.\.\., 1:\]"):
         mg.wrap(NeuralODE(CNF(mlp())), values, T)
+
+
+def test_the_bottleneck_is_a_layer_of_a_sequential():
+    bottleneck = mg.ModalBottleneck.from_data(spirals(), T)
+    pipeline = nn.Sequential(nn.Linear(5, 2), bottleneck, NeuralODE(linear(), solver="dopri5"))
+    x = torch.randn(4, 5)
+    _, solution = pipeline(x)
+    torch.testing.assert_close(solution[0], exact(pipeline[0](x), T)[1], atol=1e-3, rtol=0)
+    assert torch.autograd.grad(solution.sum(), pipeline[0].weight)[0].all()
+
+
+@pytest.mark.parametrize("layer", [mlp, lambda: nn.Sequential(DepthCat(1), GalLinear(2, 2))])
+def test_a_wrapped_node_can_be_copied_although_its_host_cannot(layer):
+    wrapped, x = mg.wrap(NeuralODE(layer()), spirals(), T), torch.randn(4, 2)
+    output = wrapped(x, T)[1]
+    with pytest.raises(RuntimeError, match="graph leaves"):
+        copy.deepcopy(wrapped.host)
+    twin = copy.deepcopy(wrapped)
+    assert torch.equal(twin(x, T)[1], output)
+    assert flat_gradient(twin(x, T)[1].sum(), twin.host).any()

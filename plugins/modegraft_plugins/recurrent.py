@@ -3,13 +3,16 @@
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from modegraft import Adapter, AdapterOptions, InputError, Latents, Lineage, Tap, hookimpl
 from modegraft.adapter import Rollout
 from modegraft.latents import frames_behind
 from modegraft.plain import PlainAdapter, frame_fault, probe
+
+CONTEXTS = 1, 2, 4, 8
 
 
 class RecurrentAdapter(Adapter):
@@ -42,17 +45,19 @@ class RecurrentAdapter(Adapter):
         return self._batch_first(output[0] if isinstance(output, tuple) else output)[:, -1]
 
     def call(self, rollout: Rollout, input: Any, hx: object = None) -> Any:
-        """Each frame gives the next. A frame is the whole state, so hx is unused."""
+        """The frame after each, from the few that lead up to it. They stand in for hx."""
         following: Any
         if isinstance(input, PackedSequence):
-            following = input._replace(data=rollout(input.data, None)[:, -1])
-            padded, lengths = pad_packed_sequence(following, batch_first=True)
-            last = padded[range(len(padded)), lengths - 1][None]
+            frames, lengths = pad_packed_sequence(input, batch_first=True)
+            frames = _continued(rollout, frames)
+            last = frames[range(len(frames)), lengths - 1][None]
+            order = slice(None) if input.sorted_indices is None else input.sorted_indices.cpu()
+            packed = pack_padded_sequence(frames[order], lengths[order], batch_first=True)
+            following = input._replace(data=packed.data)
         elif isinstance(input, Tensor) and input.ndim >= 2:
-            axes = min(input.ndim - 1, 2)
-            following = rollout(input.flatten(0, axes - 1), None)[:, -1].reshape(input.shape)
-            last = self._batch_first(following)[:, -1]
-            last = last if input.ndim == 2 else last[None]
+            frames = _continued(rollout, self._batch_first(input))
+            following = frames[0] if input.ndim == 2 else self._batch_first(frames)
+            last = frames[:, -1] if input.ndim == 2 else frames[None, :, -1]
         else:
             raise InputError(
                 "A wrapped recurrent model takes a tensor of frames or a packed sequence, as its "
@@ -80,10 +85,10 @@ class CellAdapter(RecurrentAdapter):
 
         def read(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             hidden, frame = _hidden(output), args[0] if args else kwargs["input"]
-            # The next layer may work in place.
-            states = hidden.reshape(-1, 1, hidden.shape[-1]).clone()
-            before = lineage.record([*args, *kwargs.values()], hidden, states[:, 0])
-            inputs = frames_behind(states, frame.reshape(-1, 1, frame.shape[-1]))
+            # A copy, since the next layer may work in place.
+            states = torch.stack([hidden if hidden.ndim > 1 else hidden[None]], 1)
+            before = lineage.record([*args, *kwargs.values()], hidden, states.detach().squeeze(1))
+            inputs = frames_behind(states, frame.reshape(len(states), 1, -1))
             tap.emit(Latents(states, before=before, recurrent=True, inputs=inputs))
 
         tap.after(self.host, read)
@@ -105,16 +110,38 @@ class CellAdapter(RecurrentAdapter):
         return self._state(rollout(frames, None)[:, -1].reshape(input.shape))
 
 
+def _continued(rollout: Rollout, frames: Tensor) -> Tensor:
+    """The frame after each of ``(batch, time, *frame)``, from the longest context that it has."""
+    parts = []
+    for size, longer in pairwise([*CONTEXTS, frames.shape[1] + 1]):
+        if size <= frames.shape[1]:
+            windows = frames[:, : longer - 1].unfold(1, size, 1).movedim(-1, 2).flatten(0, 1)
+            later = rollout(windows[:, -1], None, windows[:, :-1] if size > 1 else None)[:, -1]
+            parts.append(later.unflatten(0, (len(frames), -1)))
+    return torch.cat(parts, 1)
+
+
 def _unpacked(output: PackedSequence, given: PackedSequence, width: int) -> list[Latents]:
-    """The stretches of time in which no sequence ends, each with the sequences that span it."""
-    states, lengths = pad_packed_sequence(output, batch_first=True)
-    frames, stretches = pad_packed_sequence(given, batch_first=True)[0], []
-    for start, end in pairwise([0, *lengths.unique().tolist()]):
-        rows = lengths >= end
-        part = states[rows, start:end, :width]
-        before = states[rows, start - 1, :width].detach() if start else None
-        inputs = frames_behind(part, frames[rows, start:end])
-        stretches.append(Latents(part, before=before, recurrent=True, inputs=inputs))
+    """Three stretches of time, each with the sequences that span it, and so without padding.
+
+    They end with the shortest, the middle and the longest sequence. A stretch for every length
+    would cost half as much again as the layer itself.
+    """
+    sizes, stretches = output.batch_sizes, []
+    offsets = sizes.cumsum(0) - sizes
+    ends = {int((sizes >= count).sum()) for count in (sizes[0], (sizes[0] + 1) // 2, 1)}
+    for start, end in pairwise([0, *sorted(ends)]):
+        rows = torch.arange(int(sizes[end - 1]))
+        index = (rows[:, None] + offsets[start:end]).to(output.data.device)
+        states, frames = (
+            data.index_select(0, index.flatten()).unflatten(0, index.shape)
+            for data in (output.data[:, :width], given.data)
+        )
+        before = output.data.detach()[int(offsets[start - 1]) :][: len(rows), :width]
+        inputs = frames_behind(states, frames)
+        stretches.append(
+            Latents(states, before=before if start else None, recurrent=True, inputs=inputs)
+        )
     # The modes of the input are learned from the first pass.
     return sorted(stretches, key=lambda one: -len(one.states) * (one.states.shape[1] - 1))
 

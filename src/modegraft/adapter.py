@@ -1,8 +1,7 @@
 """What a plugin tells modegraft about one kind of host."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 
@@ -12,8 +11,21 @@ from modegraft.latents import Transition
 from modegraft.taps import Tap
 
 Role = Literal["forcing", "encoder"]
-Rollout = Callable[[Tensor, Tensor | None], Tensor]
-"""Frames ``(batch, *frame)`` and times to ``(batch, time, *frame)``. ``None`` is one time step."""
+
+
+class Rollout(Protocol):
+    """The wrapped model's forecast, with gradients."""
+
+    def __call__(
+        self, frame: Tensor, t: Tensor | int | None, earlier: Tensor | None = None
+    ) -> Tensor:
+        """``(batch, *frame)`` to ``(batch, time, *frame)``, which begins with that frame.
+
+        Args:
+            frame: The state at the first time.
+            t: The times, or a number of steps ahead. ``None`` is one step.
+            earlier: ``(batch, k, *frame)``, the frames one step apart before ``frame``.
+        """
 
 
 @dataclass(frozen=True)

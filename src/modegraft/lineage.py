@@ -35,14 +35,23 @@ class Lineage:
         A call continues another if one of its inputs was computed from the other's output, or is
         that output detached, or equals the input that the other said would be ``following``.
         """
-        tensors = list(_tensors(inputs))
-        newest_first = [call for call in reversed(self._calls) if call.state.shape == state.shape]
-        reached = _reached(tensors, [call.node for call in newest_first])
+        earlier = self._continued(list(_tensors(inputs)), state.shape)
         # Holding the output keeps its memory from being reused, so shared storage is no accident.
         self._calls.append(_Call(output.grad_fn, output.detach(), state.detach(), following))
+        return None if earlier is None else earlier.state
+
+    def _continued(self, tensors: list[Tensor], shape: tuple[int, ...]) -> _Call | None:
+        # A cell's loop, which is short of time, feeds each output straight back.
+        latest = self._calls[-1] if self._calls else None
+        if latest and latest.node and latest.state.shape == shape:
+            for given in tensors:
+                if given.grad_fn is latest.node:
+                    return latest
+        newest_first = [call for call in reversed(self._calls) if call.state.shape == shape]
+        reached = _reached(tensors, [call.node for call in newest_first])
         for call in newest_first:
             if call.node in reached or any(_repeats(x, call) for x in tensors):
-                return call.state
+                return call
         return None
 
 

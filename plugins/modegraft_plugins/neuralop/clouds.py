@@ -62,8 +62,8 @@ class WrappedCloud(Adapter):
         if self.bare:
             return self.answer(rollout, *args, **kwargs)
 
-        def normalised(given: Tensor, t: Tensor | None) -> Tensor:
-            later = rollout(self.timing.raw_input(given), t)[:, -1]
+        def normalised(frame: Tensor, t: Any, earlier: Any = None) -> Tensor:
+            later = rollout(self.timing.raw_input(frame), t)[:, -1]
             return self.timing.model_output(later)[:, None]
 
         return super().call(normalised, *args, **kwargs)

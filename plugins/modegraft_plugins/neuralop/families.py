@@ -61,6 +61,7 @@ class Gino(OperatorAdapter):
 
     times = ("calls",)
     place = (3, "x")
+    projections = 256
     projects_frames = False
 
     def latent(self, call: Call, fields: list[Tensor]) -> Tensor:

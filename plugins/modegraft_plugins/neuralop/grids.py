@@ -57,14 +57,15 @@ class WrappedOperator(Adapter):
 
     def grid(self, frame: tuple[int, ...]) -> Grid:
         """The operator's own convention: evenly spaced points, the right end left out."""
+        own = frame[: len(self.frame)]
         if self._sphere:
-            return sphere(self._sphere[0], *self.frame[1:])
-        if len(self.frame) == 1:
+            return sphere(self._sphere[0], *own[1:])
+        if len(own) == 1:
             return Grid.plain(frame, ())
         # The embedding's own grid() is never called: its cache breaks on another dtype or device.
         embedding = getattr(self.operator, "positional_embedding", None)
         bounds = getattr(embedding, "grid_boundaries", None) or [(0.0, 1.0)] * self.operator.n_dim
-        return Grid.periodic(self.frame, bounds[self.tiled :])
+        return Grid.periodic(own, bounds[self.tiled :])
 
     def respond(self, frames: Tensor) -> Tensor:
         given = self._input(self._native(frames))
@@ -111,10 +112,9 @@ class WrappedOperator(Adapter):
 
     def _ahead(self, rollout: Rollout, known: Tensor, steps: int) -> Tensor:
         """The last of the frames ``(batch, time, *frame)``, and the ``steps`` after it."""
-        frames = [self._plain(known[:, -1])]
-        for _ in range(steps):
-            frames.append(rollout(frames[-1], None)[:, -1])
-        return self._native(torch.stack(frames, 1))
+        frames = self._plain(known)
+        earlier = frames[:, :-1] if frames.shape[1] > 1 else None
+        return self._native(rollout(frames[:, -1], max(steps, 1), earlier)[:, : steps + 1])
 
     def _count_frames(self) -> None:
         channels = self.frame[0]

@@ -1,5 +1,6 @@
 """Report the latent field of each call of an operator."""
 
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -52,6 +53,9 @@ class OperatorAdapter(Adapter):
     place = (0, "x")
     """The position and the name of the argument that holds the frames."""
 
+    projections = 1
+    """How often one call may use ``projection``."""
+
     projects_frames = True
     """Whether the output of ``projection`` is the operator's."""
 
@@ -82,7 +86,7 @@ class OperatorAdapter(Adapter):
 
     def watch(self, tap: Tap) -> None:
         lineage, timing = Lineage(), self.timing
-        fields: list[Tensor] = []
+        fields: deque[Tensor] = deque(maxlen=self.projections)
         # The outermost call around the operator's latest that maps a frame to the next.
         step: list[Call] = []
         calls: dict[nn.Module, int] = {}
@@ -90,7 +94,12 @@ class OperatorAdapter(Adapter):
         def called(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             nonlocal step
             call = Call(self.host, args, kwargs, self.place)
-            state, step = self.latent(call, fields), []
+            if not fields:
+                raise InputError(
+                    f"{type(self.host).__name__}.forward did not call its projection, where the "
+                    "latent is read. Name the submodule that outputs the latent with site=."
+                )
+            state, step = self.latent(call, [*fields]), []
             fields.clear()
             if self.options.time == "axis":
                 tap.emit(Latents(state.transpose(1, 2), field=state.ndim > 3))
