@@ -39,5 +39,6 @@ nav:
       - bottleneck-results.md
       - regularizer-results.md
   - Reference:
+      - hosts.md
       - plugins.md
       - api.md

@@ -7,13 +7,16 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
 import modegraft as mg
 from modegraft import reports
+from modegraft.reports.graft import write_graft_report
 from modegraft.reports.poles import leading
 from modegraft.reports.tables import footnote, readable
+from modegraft.stack import StackRegularizer
 
 RNG = np.random.default_rng(0)
 T, X = 0.01 * np.arange(200), np.linspace(0, 1, 12)
@@ -134,3 +137,16 @@ def test_a_faint_sharp_resonance_is_drawn_beside_strong_slow_motion():
     modes = modes.assign(frequency_error=0.1, decay_rate=1, decay_rate_error=0.1)
     modes = modes.assign(trusted=[True] * 4 + [False])
     assert leading(modes, 2).frequency.tolist() == [2, 700]
+
+
+def test_a_stack_is_reported_host_by_host(tmp_path):
+    used, idle = nn.GRU(2, 3), nn.GRU(2, 3)
+    grafts = {"used": mg.attach(used), "idle": mg.attach(idle)}
+    used(torch.randn(30, 4, 2))
+    grafts["used"].penalty()
+    stack = StackRegularizer({name: graft.regularizer for name, graft in grafts.items()})
+    write_graft_report(tmp_path / "run.html", stack)
+    page = (tmp_path / "run.html").read_text(encoding="utf-8")
+    assert "used: Koopman modes" in page
+    assert 'alt="Decay envelopes"' in page
+    assert "idle:" not in page
