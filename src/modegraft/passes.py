@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -31,7 +32,7 @@ class Passes:
         self._waiting: deque[Latents] = deque(maxlen=MAX_PASSES)
         self._weights: list[Tensor] | None = None
         self._version = 0
-        self._backward = threading.Event()
+        self._backward: set[bool] = set()
         self._hooks = ExitStack()
 
     def add(self, latents: Latents) -> None:
@@ -39,12 +40,8 @@ class Passes:
         if self._weights is None:
             # Not before the first pass, since lazy modules have no weights until then.
             self._weights = list(self._host.parameters())
-            backward = self._backward
-            for weight in self._root.parameters():
-                if weight.requires_grad and not nn.parameter.is_lazy(weight):
-                    hook = weight.register_post_accumulate_grad_hook(lambda _: backward.set())
-                    self._hooks.callback(hook.remove)
-        if self._backward.is_set():
+            self._watch_backward()
+        if self._backward:
             self._backward.clear()
             self._waiting.clear()
         self.waiting().append(latents)
@@ -65,6 +62,16 @@ class Passes:
         """Forget every pass, and take the hooks off the weights."""
         self._waiting.clear()
         self._hooks.close()
+
+    def _watch_backward(self) -> None:
+        """A hook on every weight would cost more than the penalty, so a few stand for all."""
+        backward, watched = self._backward, set()
+        for module in self._host, self._root:
+            weights = [w for w in module.parameters() if w.requires_grad and not is_lazy(w)]
+            watched |= {*weights[:1], *weights[-1:]}
+        for weight in watched:
+            hook = weight.register_post_accumulate_grad_hook(lambda _: backward.add(True))
+            self._hooks.callback(hook.remove)
 
 
 def _nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:

@@ -75,7 +75,7 @@ class Spectrum(Eigenfunctions):
 
 def eigenfunctions(mean: Tensor, gram: Tensor, lagged: Tensor) -> Eigenfunctions:
     """The eigenpairs of G⁺H, from the features' mean, covariance G and lagged covariance H."""
-    whiten = _whitening(mean, gram)
+    whiten = whitening(mean, gram)
     eigenvalues, vectors = torch.linalg.eig(whiten.T @ lagged @ whiten)
     order = _order(eigenvalues)
     return Eigenfunctions(eigenvalues[order], whiten.to(torch.cdouble) @ vectors[:, order], mean)
@@ -109,7 +109,7 @@ def edmd(x: Tensor, y: Tensor, *, stable: bool = False, differentiable: bool = F
         raise InputError("x or y holds NaN or infinity. Leave out those pairs.")
     count, mean, shift = len(x), x.mean(0), y.mean(0) - x.mean(0)
     x, y = x - mean, y - mean - shift
-    whiten = _whitening(mean, x.T @ x / count)
+    whiten = whitening(mean, x.T @ x / count)
     now, later = x @ whiten, y @ whiten
     step = now.T @ later / count
     eigenvalues, vectors = torch.linalg.eig(_reflected(step) if stable else step)
@@ -151,7 +151,7 @@ def _features(name: str, given: object) -> Tensor:
     return as_tensor(name, given, torch.float64).double()
 
 
-def _whitening(mean: Tensor, gram: Tensor) -> Tensor:
+def whitening(mean: Tensor, gram: Tensor) -> Tensor:
     """W ``(features, rank)`` with WᵀGW = I, which leaves out the directions that do not vary."""
     # Standardising first keeps a feature in small units from being taken for rounding error.
     scale = gram.diagonal().sqrt()

@@ -14,6 +14,7 @@ from modegraft.observability.readout import read_out
 from modegraft.observability.reduction import narrow, stacked
 from modegraft.observability.replay import MAX_CHUNKS, Pairs, ReplayBuffer
 from modegraft.observability.sampling import Run, Sampler
+from modegraft.spectrum import whitening
 
 MIN_MODULUS = 0.5
 MAX_MODES = 16
@@ -22,8 +23,8 @@ PERSISTENCE = 8
 GOAL = 0.9
 READOUT_NOISE = 0.03
 EXTRA_NOISE = 0.25
-EARLY_FITS = 1, 4, 15, 64, 256
-REFIT_EVERY = 512
+EARLY_FITS = 3, 15, 64, 256
+REFIT_EVERY = 1024
 
 
 class DataModes:
@@ -135,23 +136,33 @@ def _choose(
     unit = values / values.norm(dim=0).clamp(min=1e-150)
     waiting: list[int] = owners.unique().tolist()
     chosen: list[int] = []
+    cubics = unit[:, :0]
     while waiting and len(owners[chosen].unique()) < count:
         energy = torch.zeros_like(moduli).index_add(0, owners, (frames.T @ unit).square().sum(0))
         mode = waiting.pop(int((energy * moduli**PERSISTENCE)[waiting].argmax()))
         own = (owners == mode).nonzero()[:, 0].tolist()
-        if chosen:
-            # A harmonic, a polynomial in stronger modes, says nothing new about the state.
-            cubics = lift("polynomial", unit[:, chosen[:MAX_PARENTS]] * len(unit) ** 0.5, unit)
-            if _share_fitted(unit[:, own], cubics - cubics.mean(0)) > moduli[mode] / 2:
-                continue
+        # A harmonic, a polynomial in stronger modes, says nothing new about the state.
+        if (cubics.T @ unit[:, own]).square().sum() > len(own) * moduli[mode] / 2:
+            continue
+        if len(chosen) < MAX_PARENTS and waiting:
+            parents = unit[:, (chosen + own)[:MAX_PARENTS]] * len(unit) ** 0.5
+            cubics = _orthonormal(lift("polynomial", parents, parents))
         chosen += own
         basis = torch.linalg.qr(unit[:, own]).Q
         frames = frames - basis @ (basis.T @ frames)
     return chosen
 
 
+def _orthonormal(features: Tensor) -> Tensor:
+    """An orthonormal basis ``(rows, rank)`` of the centred features."""
+    mean = features.mean(0)
+    features = features - mean
+    return features @ (
+        whitening(mean, features.T @ features / len(features)) / len(features) ** 0.5
+    )
+
+
 def _share_fitted(targets: Tensor, features: Tensor) -> float:
     """R² of the least-squares fit of centred targets to centred features."""
-    shared = features.T @ targets
-    fitted = (shared * (torch.linalg.pinv(features.T @ features, hermitian=True) @ shared)).sum()
+    fitted = (_orthonormal(features).T @ targets).square().sum()
     return float((fitted / targets.square().sum().clamp(min=1e-300)).clamp(0, 1))

@@ -66,6 +66,11 @@ class DefaultForm:
             starts = sampler.rows([Run.of(one, one.states[:, :1]) for one in passes])
             self.size = float(starts.square().mean().nan_to_num()) or 1.0
 
+    def idles(self, schedule: Schedule) -> bool:
+        """Whether no term applies at this step, so that ``loss`` need not be asked."""
+        rests = self.slack and self.quiet + 1 >= QUIET_REVIEWS
+        return not schedule.stands_for and (rests or not self.guarded)
+
     def loss(
         self,
         passes: Sequence[Latents],
@@ -76,8 +81,7 @@ class DefaultForm:
     ) -> Tensor | None:
         """The weighted sum of the terms that apply to this step, if any does."""
         early, reviewed, encoded = schedule.early, schedule.stands_for, _encoded(passes)
-        rests = self.slack and self.quiet >= QUIET_REVIEWS - 1 and not reviewed
-        runs = _exposed(passes) if self.guarded and not rests else []
+        runs = _exposed(passes) if self.guarded else []
         floored = bool(runs)
         if not floored and early and reviewed:
             runs = _exposed(passes) if _free(passes) else [Run.of(one) for one in passes]

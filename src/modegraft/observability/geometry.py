@@ -10,12 +10,13 @@ from torch.nn.functional import softplus
 from modegraft.observability.koopman import Modes
 
 Function = Callable[[Tensor], Tensor]
-"""Maps points ``(points, dim)`` to values ``(points,)``, each from its own row alone."""
+"""Maps points ``(points, dim)``, or several copies of them in turn, to a value for each row."""
 
 THRESHOLD = 0.1
 STARTS = 8
 ITERATIONS = 6
 MAX_HESSIAN = 16
+SETTLED = 1e-7
 TINY = 1e-24
 
 
@@ -52,6 +53,8 @@ def zero_level(function: Function, starts: Tensor, reach: float) -> Points:
         length = move.detach().norm(dim=1)
         found, allowed = found & (length <= allowed), length / 2 + 1e-6 * reach
         points = points - move * found[:, None]
+        if (length * found).max() < SETTLED * reach:
+            break
     steepness = (_gradient(function(points), points).square().sum(1) + TINY).sqrt()
     return Points(steepness, _nearness(points - starts, reach) * found)
 
@@ -66,9 +69,10 @@ def critical(function: Function, starts: Tensor, reach: float) -> Points:
         normal = bend @ bend
         damping = 1e-9 * normal.detach().diagonal(dim1=1, dim2=2).sum(1) + TINY
         normal = normal + damping[:, None, None] * torch.eye(starts.shape[1]).to(starts)
-        points = points - _limited(
-            torch.linalg.solve(normal, bend @ slope[..., None])[..., 0], reach
-        )
+        move = _limited(torch.linalg.solve(normal, bend @ slope[..., None])[..., 0], reach)
+        points = points - move
+        if move.detach().abs().max() < SETTLED * reach:
+            break
     slope, bend = _derivatives(function, points)
     found = slope.norm(dim=1) <= 1e-4 * reach * bend.flatten(1).norm(dim=1)
     return Points(root_determinant(bend), _nearness(points - starts, reach) * found)
@@ -96,7 +100,9 @@ def special_points(
     starts = starts.repeat(int(real.sum()), 1)
 
     def function(points: Tensor) -> Tensor:
-        return (modes.features(points) * coefficients).sum(1)
+        return (
+            (modes.features(points).unflatten(0, (-1, len(starts))) * coefficients).sum(2).flatten()
+        )
 
     found = {"zero_level_gradient": zero_level(function, starts, reach)}
     if modes.dictionary != "linear" and starts.shape[1] <= MAX_HESSIAN:
@@ -111,8 +117,12 @@ def _gradient(values: Tensor, points: Tensor) -> Tensor:
 
 
 def _derivatives(function: Function, points: Tensor) -> tuple[Tensor, Tensor]:
-    slope = _gradient(function(points), points)
-    return slope, torch.stack([_gradient(part, points) for part in slope.unbind(1)], dim=1)
+    """The gradient and the Hessian. A copy of the points for each of its rows saves a loop."""
+    dim = points.shape[1]
+    copies = points.repeat(dim, 1)
+    slopes = _gradient(function(copies), copies).unflatten(0, (dim, -1))
+    bend = _gradient(slopes.diagonal(dim1=0, dim2=2), copies)
+    return slopes[0], bend.unflatten(0, (dim, -1)).transpose(0, 1)
 
 
 def _limited(move: Tensor, reach: float) -> Tensor:

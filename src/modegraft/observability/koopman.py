@@ -44,9 +44,10 @@ class Modes:
         anchors = anchors_of(pairs.now) if anchors is None else anchors
         if not differentiable:
             return cls._of(dictionary, anchors, Moments.of(dictionary, pairs, anchors))
-        if len(table := lifted(dictionary, pairs, anchors)) < 2:
+        now, later = lifted(dictionary, pairs, anchors)
+        if len(now) < 2:
             return None
-        spectrum = edmd(*table.chunk(2, dim=1), differentiable=True)
+        spectrum = edmd(now, later, differentiable=True)
         return cls(dictionary, anchors, spectrum) if len(spectrum.eigenvalues) else None
 
     @classmethod
@@ -133,8 +134,8 @@ def _product(real: Tensor, other: Tensor) -> Tensor:
 def mode_table(dictionary: Dictionary, pairs: Pairs, count: int | None) -> DataFrame:
     """The modal table of the leading ``count`` modes of ``pairs``."""
     anchors = anchors_of(pairs.now)
-    table = lifted(dictionary, pairs, anchors)
-    spectrum = edmd(*table.chunk(2, dim=1)) if len(table) > 1 else None
+    now, later = lifted(dictionary, pairs, anchors)
+    spectrum = edmd(now, later) if len(now) > 1 else None
     if spectrum is None or not len(spectrum.eigenvalues):
         return modal_table(torch.empty(0, dtype=torch.cdouble), torch.empty(0))
     modes = Modes(dictionary, anchors, spectrum)

@@ -81,8 +81,9 @@ class ObservabilityRegularizer:
         usual = (reference.MODES, "polynomial") if self.reference else (None, "linear")
         self.count = usual[0] if modes is None else check_count("modes", modes)
         self.dictionary = check_dictionary(usual[1] if dictionary is None else dictionary)
-        self.schedule = Schedule(check_count("total_steps", total_steps))
-        self.weight = _check_weight("weight", weight) * (not _check_flag("monitor", monitor))
+        monitor = _check_flag("monitor", monitor)
+        self.schedule = Schedule(check_count("total_steps", total_steps), monitor)
+        self.weight = _check_weight("weight", weight) * (not monitor)
         self.geometry = _check_weight("geometry", self.reference if geometry is None else geometry)
         self.samples = None if samples is None else check_count("samples", samples)
         self.differentiable = _check_flag("differentiable", differentiable)
@@ -95,7 +96,7 @@ class ObservabilityRegularizer:
         self._modes: Modes | None = None
         self._survey: dict[str, float] = {}
         self._measured: dict[str, float] = {}
-        self._latest: tuple[Tensor, list[Latents]] | None = None
+        self._latest: tuple[Tensor, list[tuple[Any, ...]]] | None = None
 
     def __call__(
         self, states: Tensor, t: Tensor | None = None, inputs: Tensor | None = None
@@ -152,16 +153,18 @@ class ObservabilityRegularizer:
     def loss(self, passes: Sequence[Latents]) -> Tensor:
         """The 0-d penalty under the present modes and weight."""
         first, terms = passes[0].states, self._terms(passes) if self.weight else []
-        # An empty sum is a 0 that backward() accepts, even where the states are not finite.
-        total = self.weight * sum(terms[1:], terms[0]) if terms else first[:0].sum().real
-        total = total.to(torch.promote_types(first.real.dtype, torch.float32))
-        kept = [
-            Latents(one.states.detach(), field=one.field, inputs=one.inputs, density=one.density)
-            for one in passes
-        ]
+        dtype = torch.float64 if first.dtype in (torch.float64, torch.cdouble) else torch.float32
+        if terms:
+            total = (self.weight * sum(terms[1:], terms[0])).to(dtype)
+        elif self.schedule.stands_for:
+            # An empty sum is a 0 that reaches the weights, even where the states are not finite.
+            total = first[:0].sum().real.to(dtype)
+        else:
+            total = first.new_zeros((), dtype=dtype, requires_grad=True)
+        kept = [(one.states.detach(), one.field, one.inputs, one.density) for one in passes]
         self._latest, self._measured = (total.detach(), kept), {}
-        if self.schedule.surveys:
-            self._records = self.history()
+        if self.schedule.records:
+            self._records = self._with_latest(self.metrics())
             if len(self._records) > MAX_HISTORY:
                 del self._records[1:-1:2]
         return total
@@ -169,7 +172,8 @@ class ObservabilityRegularizer:
     def metrics(self) -> dict[str, float]:
         """Figures of this process's latest batch, and the latest survey. Empty at first."""
         if self._latest is not None and not self._measured:
-            total, passes = self._latest
+            total, kept = self._latest
+            passes = [Latents(z, field=f, inputs=x, density=d) for z, f, x, d in kept]
             states = Sampler(Ranks(), 0).rows([Run.of(one) for one in passes], METRIC_ROWS)
             self._measured = {
                 "penalty": float(total),
@@ -182,11 +186,12 @@ class ObservabilityRegularizer:
         return dict(self._measured)
 
     def history(self) -> list[dict[str, float]]:
-        """``metrics`` with their ``step``, at each survey and at the latest step."""
-        step = self.schedule.step + 1.0
-        if self._latest is None or (self._records and self._records[-1]["step"] == step):
+        """``metrics`` with their ``step``: now and then, and with a fresh survey at the latest."""
+        if self._latest is None or self.schedule.surveys:
             return list(self._records)
-        return [*self._records, {"step": step} | self.metrics()]
+        found = Modes.refresh(self.dictionary, self.buffer)
+        fresh = metrics.mode_metrics(found, self.buffer, self.count)
+        return self._with_latest(self.metrics() | fresh)
 
     def modes(self) -> DataFrame:
         """The Koopman modes of the replay buffer, by rising frequency."""
@@ -222,7 +227,7 @@ class ObservabilityRegularizer:
 
     def _terms(self, passes: Sequence[Latents]) -> list[Tensor]:
         schedule, modes, terms = self.schedule, self._modes, []
-        if not self.reference:
+        if not self.reference and not self._default.idles(schedule):
             if schedule.step < 0:
                 with torch.no_grad():
                     self._default.review(passes, 1.0, Subspace(), self._sampler())
@@ -240,6 +245,10 @@ class ObservabilityRegularizer:
             found = reference.geometric_terms(modes, self.count, runs, self.buffer.spread, sampler)
             terms += [self.geometry * term for term in found]
         return terms
+
+    def _with_latest(self, figures: dict[str, float]) -> list[dict[str, float]]:
+        step = self.schedule.step + 1.0
+        return [*(old for old in self._records if old["step"] < step), {"step": step} | figures]
 
     def _ranks(self) -> Ranks:
         return Ranks.joined() if self.distributed else Ranks()

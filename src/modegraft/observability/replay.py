@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from modegraft.observability.dictionaries import FIXED, Dictionary, lift
-from modegraft.observability.reduction import finite
 
 CAPACITY = 4096
 MAX_CHUNKS = 64
@@ -43,10 +42,10 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, dictionary: Dictionary, pairs: Pairs, anchors: Tensor) -> "Moments":
         """The moments of the pairs whose features are finite."""
-        table = lifted(dictionary, pairs, anchors)
-        mean = table.sum(0) / max(len(table), 1)
-        table = table - mean
-        return cls(len(table), mean, table[:, : len(mean) // 2].T @ table)
+        now, later = lifted(dictionary, pairs, anchors)
+        means = [features.sum(0) / max(len(now), 1) for features in (now, later)]
+        now, later = now - means[0], later - means[1]
+        return cls(len(now), torch.cat(means), torch.cat([now.T @ now, now.T @ later], dim=1))
 
     @classmethod
     def pooled(cls, parts: Sequence["Moments"]) -> "Moments":
@@ -62,9 +61,11 @@ class Moments(NamedTuple):
         return cls(total, mean, scatter)
 
 
-def lifted(dictionary: Dictionary, pairs: Pairs, anchors: Tensor) -> Tensor:
-    """The finite rows of the features of each state, beside those of its successor."""
-    return finite(torch.cat([lift(dictionary, x, anchors) for x in pairs[:2]], dim=1))
+def lifted(dictionary: Dictionary, pairs: Pairs, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    """The features of each state and of its successor, for the pairs where all are finite."""
+    now, later = (lift(dictionary, states, anchors) for states in pairs[:2])
+    usable = (now.detach().sum(1) + later.detach().sum(1)).isfinite()
+    return (now, later) if usable.all() else (now[usable], later[usable])
 
 
 class Chunk:

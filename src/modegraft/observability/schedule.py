@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 PERIOD = 16
-EARLY_SURVEYS = 16, 64, 128, 256
-SURVEY_EVERY = 512
+EARLY_SURVEYS = 64, 256
+SURVEY_EVERY = 1024
+EARLY_RECORDS = 16, 32
+RECORD_EVERY = 128
+MONITOR_EVERY = 64
 
 
 @dataclass
@@ -13,10 +16,12 @@ class Schedule:
 
     Attributes:
         total_steps: The length of training.
+        monitors: Whether measuring is all that is asked for, and so is done more often.
         step: The index of the present step, -1 before the first.
     """
 
     total_steps: int
+    monitors: bool = False
     step: int = -1
 
     def every(self, steps: int) -> bool:
@@ -39,4 +44,10 @@ class Schedule:
     @property
     def surveys(self) -> bool:
         """Whether the costly metrics are measured at this step."""
-        return self.every(SURVEY_EVERY) or self.step in (*EARLY_SURVEYS, self.total_steps - 1)
+        period = MONITOR_EVERY if self.monitors else SURVEY_EVERY
+        return self.every(period) or self.step in EARLY_SURVEYS or self.step == self.total_steps - 1
+
+    @property
+    def records(self) -> bool:
+        """Whether this step's metrics are kept for the report."""
+        return self.surveys or self.every(RECORD_EVERY) or self.step in EARLY_RECORDS
