@@ -152,6 +152,26 @@ def test_a_wide_latent_is_not_forced_to_full_rank():
     assert [regularizer(states) for _ in range(2)][-1] == 0
 
 
+def test_directions_beyond_the_modes_of_the_input_have_a_softer_floor():
+    states = torch.cat([tones(), torch.zeros(64, 6, 12)], dim=2)
+
+    def settled(**options):
+        regularizer = mg.ObservabilityRegularizer(total_steps=1, **options)
+        return [regularizer(states, inputs=tones()) for _ in range(2)][-1].item()
+
+    assert settled() == pytest.approx(settled(data_modes=False) / 10, 1e-3)
+    assert settled() > 0
+
+
+def test_the_history_ends_with_a_fresh_survey():
+    regularizer, states = mg.ObservabilityRegularizer(), tones(200)
+    regularizer(torch.randn_like(states))
+    for _ in range(40):
+        regularizer(states)
+    assert [record["step"] for record in regularizer.history()] == [1, 17, 33, 41]
+    assert regularizer.history()[-1]["residual"] < 1e-3 < 0.9 < regularizer.metrics()["residual"]
+
+
 def test_the_floor_wakes_when_a_latent_collapses_late():
     regularizer, states = mg.ObservabilityRegularizer(total_steps=3), tones()
     assert [regularizer(states) > 0 for _ in range(40)] == [True] + [False] * 39

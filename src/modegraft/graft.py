@@ -19,6 +19,7 @@ from modegraft.errors import InputError, ModegraftWarning
 from modegraft.latents import Latents, Transition, joined
 from modegraft.observability.regularizer import ObservabilityRegularizer
 from modegraft.passes import Passes, line_search
+from modegraft.stack import StackRegularizer
 from modegraft.taps import Tap, restoring_modes
 
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ class Graft:
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write an HTML page of the metrics over training, the spectrum, and what they mean."""
-        if not isinstance(self.regularizer, ObservabilityRegularizer):
+        if not isinstance(self.regularizer, ObservabilityRegularizer | StackRegularizer):
             raise InputError(f"{self.name!r} has no report. Read its metrics() and modes().")
         from modegraft.reports.graft import write_graft_report
 

@@ -18,7 +18,7 @@ from modegraft.observability.schedule import Schedule
 
 SPREAD_WEIGHT = 1e-2
 COLLAPSE_WEIGHT = 1e-3
-SPARE_WEIGHT = 1e-5
+SPARE_WEIGHT = 1e-4
 DATA_WEIGHT = 0.2
 LIGHT_WEIGHT = 1e-6
 DIRECTIONS = 16
@@ -69,7 +69,7 @@ class DefaultForm:
     def idles(self, schedule: Schedule) -> bool:
         """Whether no term applies at this step, so that ``loss`` need not be asked."""
         rests = self.slack and self.quiet + 1 >= QUIET_REVIEWS
-        return not schedule.stands_for and (rests or not self.guarded)
+        return not schedule.reviews and (rests or not self.guarded)
 
     def loss(
         self,
@@ -80,7 +80,7 @@ class DefaultForm:
         ranks: Ranks,
     ) -> Tensor | None:
         """The weighted sum of the terms that apply to this step, if any does."""
-        early, reviewed, encoded = schedule.early, schedule.stands_for, _encoded(passes)
+        early, reviewed, encoded = schedule.early, schedule.reviews, _encoded(passes)
         runs = _exposed(passes) if self.guarded else []
         floored = bool(runs)
         if not floored and early and reviewed:
@@ -115,7 +115,7 @@ class DefaultForm:
             terms.append(early * SPREAD_WEIGHT * spread(variances, 1.0))
         elif early and reviewed:
             # The task's own loss shapes these states, and a firmer push only biases it.
-            terms.append(reviewed * early * LIGHT_WEIGHT * self._light(variances))
+            terms.append(early * LIGHT_WEIGHT * self._light(variances))
         return sum(terms[1:], terms[0])
 
     def _light(self, variances: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ class ObservabilityRegularizer:
         self._check_width(passes)
         schedule = self.schedule
         schedule.step += 1
-        if not (schedule.stands_for or schedule.surveys):
+        if not (schedule.reviews or schedule.surveys):
             return
         sampler = self._sampler()
         steps = schedule.surveys or schedule.every(TRANSITION_EVERY)
@@ -142,7 +142,7 @@ class ObservabilityRegularizer:
             self.data.update(passes, schedule.step, sampler)
         found = Modes.refresh(self.dictionary, self.buffer) if refresh or schedule.surveys else None
         self._modes = found if refresh else self._modes
-        if schedule.stands_for and self.weight and not self.reference:
+        if schedule.reviews and self.weight and not self.reference:
             self._default.review(passes, schedule.early, self._subspace(), sampler)
         if schedule.surveys:
             fresh = metrics.mode_metrics(found, self.buffer, self.count)
@@ -156,7 +156,7 @@ class ObservabilityRegularizer:
         dtype = torch.float64 if first.dtype in (torch.float64, torch.cdouble) else torch.float32
         if terms:
             total = (self.weight * sum(terms[1:], terms[0])).to(dtype)
-        elif self.schedule.stands_for:
+        elif self.schedule.reviews:
             # An empty sum is a 0 that reaches the weights, even where the states are not finite.
             total = first[:0].sum().real.to(dtype)
         else:

@@ -34,12 +34,9 @@ class Schedule:
         return max(1 - 3 * max(self.step, 0) / self.total_steps, 0.0)
 
     @property
-    def stands_for(self) -> int:
-        """For how many steps a review at this step stands, or 0 if there is none.
-
-        Only a review draws samples, decides anything or waits for the device.
-        """
-        return 1 if self.step < PERIOD else PERIOD * self.every(PERIOD)
+    def reviews(self) -> bool:
+        """Whether this step may draw samples, decide which terms apply, and wait for the device."""
+        return self.step < PERIOD or self.every(PERIOD)
 
     @property
     def surveys(self) -> bool:
