@@ -212,3 +212,25 @@ def test_a_compiled_cell_is_recorded_as_it_is_without():
         assert graft.metrics()["pairs"] == 16
         graft.remove()
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-10)
+
+
+def test_cells_in_layers_are_attached_together(values):
+    cells, lower, upper = nn.ModuleList([nn.GRUCell(12, 4), nn.LSTMCell(4, 3)]), None, None
+    graft = mg.attach(cells)
+    for frame in values[:4].unbind(1):
+        lower = cells[0](frame, lower)
+        upper = cells[1](lower, upper)
+    graft.penalty()
+    assert [graft.metrics()[f"{index}/pairs"] for index in range(2)] == [4 * 23] * 2
+
+
+def test_a_wrapped_module_takes_its_own_keyword_and_drops_no_other_argument(values):
+    class Driven(nn.Linear):
+        def forward(self, state, push=None):
+            return super().forward(state) + (0 if push is None else push)
+
+    wrapped, x = mg.wrap(Driven(12, 12), list(values), torch.arange(24), modes=2), values[:, 0]
+    assert torch.equal(wrapped(state=x, y=x), wrapped(x))
+    for call in lambda: wrapped(x, x), lambda: wrapped(x, push=x):
+        with pytest.raises(mg.InputError, match="frames alone"):
+            call()

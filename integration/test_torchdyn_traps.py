@@ -88,6 +88,7 @@ def test_the_recorded_gradient_is_right_where_the_hosts_is_wrong(
         lambda: nn.Sequential(DataControl(), mlp(4)),
         lambda: nn.Sequential(DepthCat(1), mlp(3)),
         lambda: nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), mlp(4)),
+        lambda: nn.Sequential(nn.Linear(2, 4), nn.Dropout(), mlp(4)),
     ],
 )
 def test_gradients_add_up_and_nothing_else_changes(make, sensitivity):
@@ -95,6 +96,7 @@ def test_gradients_add_up_and_nothing_else_changes(make, sensitivity):
     field, x = make(), torch.randn(16, 2)
 
     def run(sensitivity, task, penalty):
+        torch.manual_seed(1)
         node = NeuralODE(copy.deepcopy(field), solver="euler", sensitivity=sensitivity)
         graft = mg.attach(node, weight=1e5) if penalty else None
         loss = node(x, T[::5])[1][-1].square().mean()

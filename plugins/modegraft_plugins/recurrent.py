@@ -79,6 +79,8 @@ class CellAdapter(RecurrentAdapter):
 
     # Next to a neural ODE or a whole layer, a cell is seldom what holds the dynamics.
     secondary = True
+    # Several cells are how several layers are written.
+    stacks = True
 
     def watch(self, tap: Tap) -> None:
         lineage = Lineage()

@@ -1,5 +1,6 @@
 """Wrap a module of the user's own that maps a frame to the next."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +21,15 @@ class PlainAdapter(Adapter):
         return self.options.root(frames[:, -1])
 
     def call(self, rollout: Rollout, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1:
+        # Other keywords pass, since neuraloperator's Trainer hands a model the whole sample.
+        named = inspect.signature(self.options.root.forward).parameters
+        first, *others = [*named] or ["x"]
+        if len(args) > 1 or any(kwargs.get(name) is not None for name in others):
             raise InputError(
-                f"The call has {len(args)} arguments, but this model was wrapped as a map from "
-                "a frame to the next. Pass the frames alone."
+                "The call has more than the frames, but this model was wrapped as a map from a "
+                "frame to the next. Pass the frames alone, and any known forcing as inputs=."
             )
-        return super().call(rollout, *args, **kwargs)
+        return super().call(rollout, *args, x=kwargs.get(first, kwargs.get("x")))
 
 
 def probe(

@@ -76,9 +76,16 @@ class Tap:
         handle = module.register_forward_hook(_Hook(self, listener), with_kwargs=True)
         self._undo.callback(handle.remove)
 
-    def after_method(self, module: nn.Module, name: str, listener: Listener) -> None:
-        """The same for a method, which torch's hooks do not see."""
-        spy = _Spy(module, name, _Hook(self, listener))
+    def after_method(
+        self,
+        module: nn.Module,
+        name: str,
+        listener: Listener,
+        before: Callable[[], None] | None = None,
+    ) -> None:
+        """The same for a method, which torch's hooks do not see. ``before()`` comes first."""
+        first = _Hook(self, None if before is None else lambda *_: before())
+        spy = _Spy(module, name, first, _Hook(self, listener))
         self._undo.enter_context(patched(module, name, spy))
 
     def emit(self, latents: Latents) -> None:
@@ -152,11 +159,12 @@ class _Hook:
 
 
 class _Spy:
-    def __init__(self, module: nn.Module, name: str, hook: _Hook) -> None:
-        self.module, self.hook = module, hook
+    def __init__(self, module: nn.Module, name: str, first: _Hook, hook: _Hook) -> None:
+        self.module, self.first, self.hook = module, first, hook
         self.method = getattr(module, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.first(self.module, args, kwargs)
         output = self.method(*args, **kwargs)
         self.hook(self.module, args, kwargs, output)
         return output

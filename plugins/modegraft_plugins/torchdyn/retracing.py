@@ -15,11 +15,29 @@ from torch.autograd.function import once_differentiable
 
 from modegraft_plugins.torchdyn.flow import Flow, Held
 
+Streams = list[tuple[torch.Generator, Tensor]]
 
-def retraced(flow: Flow, held: Held, start: Tensor, t_span: Tensor, states: Tensor) -> Tensor:
-    """``states`` at the first times of ``t_span``, with a backward pass that solves again."""
+
+def random_streams(field: nn.Module) -> Streams:
+    """The generators that ``field`` may draw from, as for dropout, each with its present state."""
+    generators = [torch.default_generator]
+    if (device := next(field.parameters()).device).type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    return [(generator, generator.get_state()) for generator in generators]
+
+
+def retraced(
+    flow: Flow, held: Held, streams: Streams, start: Tensor, t_span: Tensor, states: Tensor
+) -> Tensor:
+    """``states`` at the first times of ``t_span``, with a backward pass that solves again.
+
+    Args:
+        held: What the solve left on the field's layers.
+        streams: The random streams as the solve found them.
+    """
     weights = [weight for weight in flow.node.vf.parameters() if weight.requires_grad]
-    return _Retraced.apply((flow, held, t_span.detach(), weights), states.detach(), start, *weights)
+    solve = flow, held, streams, t_span.detach(), weights
+    return _Retraced.apply(solve, states.detach(), start, *weights)
 
 
 class _Retraced(torch.autograd.Function):
@@ -34,12 +52,12 @@ class _Retraced(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         from torchdyn.numerics import odeint
 
-        flow, held, t_span, weights = ctx.solve
+        flow, held, streams, t_span, weights = ctx.solve
         # On most steps the penalty rests, and then this costs nothing.
         if not gradient.any():
             return (None,) * (3 + len(weights))
         node, start = flow.node, ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad(), flow.aside(held), _unnoticed(node.vf, start.device):
+        with torch.enable_grad(), flow.aside(held), _replaying(node.vf, streams):
             solver = copy.copy(node.solver)
             _, states = odeint(
                 node.vf, start, t_span, solver, node.atol, node.rtol, interpolator=node.interpolator
@@ -52,16 +70,18 @@ class _Retraced(torch.autograd.Function):
 
 
 @contextmanager
-def _unnoticed(field: nn.Module, device: torch.device) -> Iterator[None]:
-    """Leave the random stream and the field's running statistics as they were."""
-    buffers = [
-        (layer, *pair) for layer in field.modules() for pair in layer.named_buffers("", False)
-    ]
+def _replaying(field: nn.Module, streams: Streams) -> Iterator[None]:
+    """Draw from ``streams`` again, and leave them and the running statistics as they were."""
+    present = random_streams(field)
+    buffers = [(part, *pair) for part in field.modules() for pair in part.named_buffers("", False)]
     try:
-        for layer, name, buffer in buffers:
-            setattr(layer, name, buffer.clone())
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
+        for generator, state in streams:
+            generator.set_state(state)
+        for part, name, buffer in buffers:
+            setattr(part, name, buffer.clone())
+        yield
     finally:
-        for layer, name, buffer in buffers:
-            setattr(layer, name, buffer)
+        for generator, state in present:
+            generator.set_state(state)
+        for part, name, buffer in buffers:
+            setattr(part, name, buffer)

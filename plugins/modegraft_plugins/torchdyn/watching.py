@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from modegraft import Adapter, AdapterOptions, InputError, Latents, Tap
 from modegraft.encoders import EncoderWatch
 from modegraft_plugins.torchdyn.flow import Flow, Held
-from modegraft_plugins.torchdyn.retracing import retraced
+from modegraft_plugins.torchdyn.retracing import Streams, random_streams, retraced
 
 # In an nn.Sequential, one node's whole solution is the next one's start. This maps each live
 # solution to the number of its leading axes, which are then all batch axes.
@@ -35,6 +35,12 @@ class ODEAdapter(Adapter):
                 "another, such as 'rk4' or 'dopri5'."
             )
         encoders = EncoderWatch(tap)
+        streams: Streams = []
+
+        def solving() -> None:
+            nonlocal streams
+            if self.host.sensalg != "autograd":
+                streams = random_streams(self.host.vf)
 
         def solved(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             x, t_span = _start_and_span(*args, **kwargs)
@@ -43,7 +49,7 @@ class ODEAdapter(Adapter):
             times, states = self._as_requested(t_span, t_eval, solution)
             held = self.flow.held()
             if t_eval is not None and self.host.sensalg != "autograd":
-                states = retraced(self.flow, held, x, t_span, states)
+                states = retraced(self.flow, held, streams, x, t_span, states)
             else:
                 # The next layer may work in place.
                 states = states.clone()
@@ -58,7 +64,7 @@ class ODEAdapter(Adapter):
             encoders.started(x)
 
         # A call reaches odeint, where the times are known whatever return_t_eval says.
-        tap.after_method(self.host, "odeint", solved)
+        tap.after_method(self.host, "odeint", solved, before=solving)
         if hasattr(self.host, "trajectory"):
             tap.after_method(self.host, "trajectory", solved)
 

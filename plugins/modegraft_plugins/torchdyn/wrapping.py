@@ -92,6 +92,8 @@ class WrappedODE(ODEAdapter):
 
     def _solution(self, rollout: Rollout, x: Tensor, t_span: Tensor, adjoint: bool) -> Tensor:
         """``(time, *x.shape)``, with the columns that the host would have added."""
+        if not isinstance(x, Tensor) or not x.ndim:
+            raise InputError(f"The start is {x!r:.60}. Pass a tensor of states, as for the host.")
         times = torch.as_tensor(t_span)
         if times.ndim == 1 and len(times) > 1 and times[1] < times[0]:
             raise InputError(
