@@ -176,8 +176,8 @@ def test_the_bound_holds_for_any_weights(kind, seed, gain, size):
 @pytest.mark.parametrize("kind", ["free", "polynomial", "law"])
 def test_the_bound_is_within_reach_of_a_large_start(kind):
     model, start, _ = fitted(kind)
-    norm = 20 * np.sqrt((start**2 * model.basis.grid.weights.numpy()).sum())
-    bounds = model.bound([20 * start, start])
+    norm = 200 * np.sqrt((start**2 * model.basis.grid.weights.numpy()).sum())
+    bounds = model.bound([200 * start, start])
     assert bounds[1] < bounds[0] < (3 if model.loop else 100) * norm
 
 
@@ -205,13 +205,13 @@ def test_a_stream_holds_only_a_few_frames(monkeypatch):
 def test_the_steps_jacobian_matches_finite_differences():
     factors = monomials(3, 1, 2, 3)
     step = PolynomialMap(factors, torch.randn(len(factors), 3).double())
-    state, held = torch.randn(3).double(), torch.randn(1).double()
+    state, held = torch.randn(1, 3).double(), torch.randn(1, 1).double()
     moved = terms(factors, state + 1e-7 * torch.eye(3), held.expand(3, 1)) - terms(
         factors, state, held
     )
     expected = (moved @ step.weights).T / 1e-7
     torch.testing.assert_close(
-        step.slopes(terms(factors, state, held)), expected, atol=1e-4, rtol=1e-4
+        step.slopes(terms(factors, state, held))[0], expected, atol=1e-4, rtol=1e-4
     )
 
 
@@ -243,7 +243,7 @@ def test_modes_in_an_autoencoders_latent_learn_the_dynamics():
     host = nn.Sequential(
         *(nn.Sequential(nn.Linear(a, 32), nn.Tanh(), nn.Linear(32, b)) for a, b in ((2, 3), (3, 2)))
     )
-    model = mg.fit(list(values[:32]), t, host, site="0", steps=700, trainer=QUIET)
+    model = mg.fit(list(values[:32]), t, host, site="0", steps=1600, trainer=QUIET)
     assert error(model.forecast(t, list(values[32:, :1])), values[32:]) < 0.2
     assert model.modes().frequency.max() == pytest.approx(1 / math.pi, rel=0.15)
     assert model.shapes().shape == (len(model.modes()), 2)

@@ -70,3 +70,15 @@ def test_without_a_start_the_recorded_inputs_lead_up_to_the_given_ones():
         model.forecast(T[700:], inputs=inputs[700:])
     with pytest.raises(mg.InputError, match="2 channels of inputs"):
         model.forecast(T, truth[:5])
+
+
+def test_a_long_even_response_is_the_step_by_step_one_with_its_gradient():
+    bottleneck, t = mg.ModalBottleneck(3, 4, inputs=2), torch.arange(301.0).double() * 0.7
+    start, inputs = torch.randn(2, 2, 3).double(), torch.randn(2, 301, 2).double()
+    bottleneck.feedthrough.data.normal_()
+    stepped = bottleneck.decode(bottleneck.amplitudes(start, t[None], inputs), inputs)
+    results = [
+        [x, *torch.autograd.grad(x.square().sum(), list(bottleneck.parameters()))]
+        for x in (bottleneck(start, t, inputs), stepped)
+    ]
+    torch.testing.assert_close(*results)

@@ -1,19 +1,23 @@
 """A fitted model beside its host's three baselines and BOPDMD, on seven systems.
 
-    python integration/benchmarks/closed_loop.py [--systems NAME ...] [--methods NAME ...]
+    python integration/benchmarks/closed_loop.py [--systems NAME ...] [--figure FILE]
 
 Each run is cached in .benchmarks/closed_loop.jsonl, so the benchmark resumes where it stopped.
 Delete its lines for a system or a method after changing that.
 """
 
+import argparse
 import json
+import os
 import time
 from functools import cache
 from pathlib import Path
 
+import closed_loop_forced as forced
+import closed_loop_report as report
 import torch
 from closed_loop_baselines import HOSTS, RATES, bopdmd, trained_host
-from closed_loop_systems import SYSTEMS
+from closed_loop_systems import PUBLIC, SYSTEMS
 
 import modegraft as mg
 from modegraft.experiments.comparison import error_by_step
@@ -24,6 +28,7 @@ SEEDS = range(200, 205)
 # CPU seconds for each baseline: no less than fit takes, and at least 20.
 SECONDS = dict.fromkeys(SYSTEMS, 20) | {"coarse_burgers": 35}
 LARGE_STEPS = 10_000
+METHODS = "modegraft", *HOSTS, "BOPDMD"
 
 
 @cache
@@ -50,12 +55,20 @@ def from_large_start(roll, system):
 
 
 def measure(name, method, seed, rate):
+    if method == "forced":
+        return forced.measure(name, seed)
     system, result = load(name, seed), {}
     torch.manual_seed(seed)
     began = time.process_time()
     if method == "modegraft":
         t = system.step * torch.arange(LARGE_STEPS).double()
-        model = mg.fit(list(system.train), t[: system.train.shape[1]], system.host(), seed=seed)
+        model = mg.fit(
+            list(system.train),
+            t[: system.train.shape[1]],
+            system.host(),
+            seed=seed,
+            trainer={"enable_progress_bar": False},
+        )
         result["form"] = model.form
 
         def roll(start, count):
@@ -111,3 +124,37 @@ def best_rate(name, method):
 def runs(name, method):
     rate = best_rate(name, method) if method in HOSTS else None
     return [run(name, method, seed, rate) for seed in SEEDS]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    choices = [*SYSTEMS, "forced"]
+    known = [
+        name
+        for name in choices
+        if "MODEGRAFT_DATA" in os.environ or SYSTEMS.get(name) not in PUBLIC
+    ]
+    parser.add_argument("--systems", nargs="+", choices=choices, default=known)
+    parser.add_argument("--figure", help="where to draw the errors against the horizon")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    names = [name for name in options.systems if name in SYSTEMS]
+    results = {name: {method: runs(name, method) for method in METHODS} for name in names}
+    horizons = {name: load(name, SEEDS[0]).train.shape[1] - 1 for name in names}
+    if names:
+        report.accuracy(results, horizons)
+        report.large_starts(results)
+    if "kuramoto" in names:
+        report.chaos(results["kuramoto"], load("kuramoto", SEEDS[0]).step)
+    if options.figure:
+        report.figure(results, horizons, options.figure)
+    if "forced" in options.systems:
+        keys, rows = ("error", "linear", "seconds"), []
+        for name in forced.SYSTEMS:
+            found = runs(name, "forced")
+            rows.append([name, *(report.spread([run[key] for run in found]) for key in keys)])
+        report.table("Under a new input", ["System", "modegraft", "Best linear", "Seconds"], rows)
+
+
+if __name__ == "__main__":
+    main()

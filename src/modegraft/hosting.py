@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from modegraft.adapter import Adapter
 from modegraft.errors import InputError
 from modegraft.modal.basis import Basis
+from modegraft.modal.precision import Precise
 from modegraft.taps import evaluating
 
 
-class HostLink(nn.Module):
+class HostLink(Precise):
     """Calls the host on frames, and reads its output as ``size`` numbers, which ``gain`` maps on.
 
     An untrained host sees standardized frames, so the data's units do not matter. A host that is
@@ -49,7 +50,7 @@ class HostLink(nn.Module):
         """``(batch, time, entries)`` to ``(batch, size)``."""
         output = self._output(basis, frames).reshape(len(frames), -1).to(frames.device)
         read = basis.project(output) if self.gives_frames else output.double()
-        return self.head(read).double() @ self.gain.double()
+        return self.head(read) @ self.gain
 
     def push(self, basis: Basis, frame: Tensor) -> Tensor:
         """The host's output as a forcing of ``(batch, entries)``. The gain is one number here."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -122,13 +123,13 @@ class ModalModel(nn.Module):
             entries *= len(self.basis.checked(coords)) / len(self.basis.grid.weights)
         remedy = "Ask for fewer times, points or starts at once, or use stream."
         check_size("The forecast", int(batch * len(times) * entries), remedy)
-        with evaluating(self):
+        with self._resting():
             if start is None:
                 frames = self._places.decoder(coords, self.basis.frame)(
                     self._resume(times.to(self.energy.device), inputs)[None]
                 )
             else:
-                frame, order, starts = self._read(t, start, coords, inputs)
+                frame, order, starts = self._read(t, start, coords, inputs, times)
                 decode = self._places.decoder(coords, frame)
                 frames = decode(_joined([self.rollout(one) for one in starts], order))
         return self.labels.dress(
@@ -140,7 +141,7 @@ class ModalModel(nn.Module):
 
         Each is ``(*frame)``, or ``(batch, *frame)`` for a list of starts of one length.
         """
-        with evaluating(self):
+        with self._resting():
             frame, _, starts = self._read(t, start, coords, inputs)
             decode = self._places.decoder(coords, frame)
         if len(starts) > 1:
@@ -149,7 +150,7 @@ class ModalModel(nn.Module):
 
         def frames(done: int = 0) -> Iterator[Any]:
             while True:
-                with evaluating(self):
+                with self._resting():
                     if (features := next(courses, None)) is None:
                         return
                     run, count = decode(features), features.shape[1]
@@ -172,7 +173,7 @@ class ModalModel(nn.Module):
         Returns:
             A float, or ``(batch,)`` for a list of starts.
         """
-        with evaluating(self):
+        with self._resting():
             _, order, starts = self._read(t, start, None, inputs)
             # The margin is for the rounding of the forecast.
             limits = (1 + 1e-5) * _joined(
@@ -282,6 +283,20 @@ class ModalModel(nn.Module):
         state.pop("_metadata", None)
         return state
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The rank and the number of modes come from a fit, so a state may bring its own."""
+        own, saved = (
+            self.state_dict(prefix=prefix, keep_vars=True),
+            state.get(f"{prefix}basis.mean"),
+        )
+        if saved is not None and saved.shape == self.basis.mean.shape:
+            for name in own.keys() & state.keys():
+                if not name.startswith(f"{prefix}host.") and own[name].shape != state[name].shape:
+                    own[name].data = own[name].new_zeros(state[name].shape)
+        if len(self.energy) != len(self.assessment.notes):
+            self.assessment = Assessment.unknown(len(self.energy))
+        super()._load_from_state_dict(state, prefix, *args)
+
     def save_checkpoint(self, save_folder: str | Path, save_name: str) -> None:
         """Write the state dict where ``neuralop.Trainer`` looks for it when it resumes."""
         Path(save_folder).mkdir(parents=True, exist_ok=True)
@@ -308,15 +323,19 @@ class ModalModel(nn.Module):
     def _places(self) -> Places:
         return Places(self.basis, self.lattice, self.adapter, self.motion.fields)
 
+    def _resting(self) -> AbstractContextManager[Any]:
+        """No gradients, and no training behaviour in a host that runs."""
+        return evaluating(self) if self.link else torch.no_grad()
+
     def _read(
-        self, t: Any, start: Any, coords: Any, inputs: Any
+        self, t: Any, start: Any, coords: Any, inputs: Any, times: Tensor | None = None
     ) -> tuple[tuple[int, ...], list[int], list[Start]]:
         """The frames' shape, the starts' places in the user's list, and them grouped by length."""
         given, device = as_trajectories("start", self.labels.plain(start, t)), self.energy.device
         if t is None:
             lengths = map(len, given if inputs is None else as_trajectories("inputs", inputs))
             times = self.step * torch.arange(max(lengths)).double()
-        else:
+        elif times is None:
             times = as_times(self.labels.clock(t))
         forcing = read_inputs(inputs, len(self.bottleneck.input_mean), len(times), len(given))
         ticks, order, starts = ((times - times[0]) / self.step)[None].to(device), [], []

@@ -30,7 +30,7 @@ def coupled_models(state: State, hidden: bool) -> Iterator[ModalModel]:
         if (model := build(state)) is not None:
             model.lattice = state.lattice
             # Inside the ball, the coupling's own linear terms settle the step.
-            model.bottleneck.requires_grad_(False)
+            model.requires_grad_(False)
             yield model
 
 

@@ -60,11 +60,11 @@ def with_forcing(state: State, adapter: Adapter, law: FieldLaw | None = None) ->
             forced = miss(known + torch.cat([link.push(basis, x) for x in now.split(32)]))
             # The margin keeps an untrained host that happens to do nothing from passing.
             link.fluent.copy_(own < forced.minimum(0.9 * miss(now)))
-    if link.fluent:
-        loop.coupling = None
+    if link.fluent and law is not None:
+        return with_forcing(state, adapter)
     # With a step of its own under the host, the poles act outside the ball alone.
-    if link.fluent or loop.coupling is not None:
-        bottleneck.requires_grad_(False)
+    if link.fluent or law is not None:
+        model.requires_grad_(False)
     model.link = link
     return with_signature(model, adapter)
 

@@ -53,8 +53,7 @@ def reference(data: Trajectories, grid: Grid, count: int | None) -> ModalModel:
     bottleneck.mixing_parts.requires_grad_(False).copy_(torch.eye(count, 2 * count))
     for fixed in bottleneck.offset, bottleneck.feedthrough:
         fixed.requires_grad_(False)
-    unknown = torch.full((count,), complex(torch.nan, torch.nan), dtype=torch.cdouble)
-    model = ModalModel(basis, bottleneck, Assessment(unknown, ["not assessed"] * count))
+    model = ModalModel(basis, bottleneck, Assessment.unknown(count))
     remeasure(model, data)
     return model
 

@@ -52,7 +52,7 @@ def with_site(
         decoded = module(link.for_host(sample)).cpu() if before else sample
         last = before and decoded.shape[1:] == basis.frame
         decoded = basis.standardize(decoded) if last and link.fluent else decoded.flatten(1)
-        last = last and torch.allclose(decoded.double(), run(now), atol=1e-4)
+        last = last and torch.allclose(decoded.double(), run(now).double(), atol=1e-4)
         data, most = state.thinned, max(MAX_VALUES // sample[0].numel(), 64)
         stride = -(-data.frames // most)
         data = data.part([(i, slice(most)) for i in range(0, len(data.times), stride)])

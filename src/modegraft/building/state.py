@@ -14,7 +14,7 @@ from modegraft.data.windows import Batch, Windows, regular
 from modegraft.modal.direct import DirectFit
 
 # Values that calibration and the search for a law look at.
-MAX_VALUES = 20_000_000
+MAX_VALUES = 8_000_000
 SAMPLE_VALUES = 1_000_000
 MAX_FADE = 0.999
 

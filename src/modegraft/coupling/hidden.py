@@ -18,10 +18,12 @@ CONTEXT = 32
 HORIZON = 128
 MAX_SIZE = 8
 MAX_FEATURES = 16
-SIZES_TRIED = 4
+SIZES_TRIED = 3
 # In the logarithm of the mean square error.
 CLEAR_GAIN = 0.2
 WHITE = 0.25
+# The share of what a linear forecast could still gain that cubic terms must explain.
+NONLINEAR = 0.35
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,11 @@ def fit_hidden(train: Windows, held_out: Windows) -> Hidden | None:
     fitted, other = (w.spread(8000, 2 * lag + 1, least=2 * lag + 1) for w in (train, held_out))
     if fitted.frames.shape[2] > MAX_FEATURES or len(fitted.frames) < 4 * fitted.frames[0].numel():
         return None
-    estimate, strength = _subspace(fitted, lag)
-    if len(strength) < 2 or not _is_nonlinear(fitted, other, estimate, lag):
+    estimate, sizes = _subspace(fitted, lag)
+    if not sizes or not _is_nonlinear(fitted, other, estimate, lag):
         return None
-    # The likeliest sizes are those after which the next direction is much weaker.
-    gaps = (strength / strength.roll(-1).index_fill(0, torch.tensor(-1), strength[-1] / 2))[
-        1:MAX_SIZE
-    ]
     check, best = held_out.spread(32, CONTEXT + HORIZON), None
-    for size in sorted((gaps.argsort(descending=True)[:SIZES_TRIED] + 2).tolist()):
+    for size in sizes:
         if (found := _guessed(fitted, estimate[:, :size], lag)) is None:
             break
         found = _polished(found, train, check, 2 * lag)
@@ -97,16 +95,19 @@ def _least_squares(known: Tensor, wanted: Tensor, ridge: Tensor | float = 0.0) -
     return torch.linalg.solve(gram, known.T @ wanted / len(known))
 
 
-def _subspace(batch: Batch, lag: int) -> tuple[Tensor, Tensor]:
-    """The map from ``lag`` past frames to states that predict the next ones, and their worth."""
-    past = _past(batch, lag)
+def _subspace(batch: Batch, lag: int) -> tuple[Tensor, list[int]]:
+    """The map from ``lag`` past frames to states that predict the next ones, and sizes to try."""
+    past, future = _past(batch, lag), batch.frames[:, lag:].flatten(1)
     known = torch.cat([past, batch.inputs[:, lag:].flatten(1)], dim=1)
-    slopes = _least_squares(known, batch.frames[:, lag:].flatten(1))[: past.shape[1]]
+    slopes = _least_squares(known, future)
+    missed, slopes = (future - known @ slopes).square().sum(), slopes[: past.shape[1]]
     slopes[0] -= (past @ slopes).mean(0)
     _, strength, axes = torch.linalg.svd(past @ slopes, full_matrices=False)
-    strength = strength[strength > 1e-6 * strength[0]]
-    estimate = slopes @ axes[: len(strength)].T
-    return estimate / (past @ estimate).abs().amax(0), strength
+    count = int((strength > 1e-6 * strength[0]).sum())
+    estimate = slopes @ axes[:count].T
+    # A state that leaves out more than a linear model misses cannot do better than that model.
+    sizes = [n for n in range(2, min(count, MAX_SIZE) + 1) if strength[n:].square().sum() < missed]
+    return estimate / (past @ estimate).abs().amax(0), sizes[:SIZES_TRIED]
 
 
 def _is_nonlinear(fitted: Batch, other: Batch, estimate: Tensor, lag: int) -> bool:
@@ -121,9 +122,14 @@ def _is_nonlinear(fitted: Batch, other: Batch, estimate: Tensor, lag: int) -> bo
 
     for nonlinear in False, True:
         slopes = _least_squares(known(fitted, nonlinear), fitted.frames[:, lag:].flatten(1))
-        miss = other.frames[:, lag:].flatten(1) - known(other, nonlinear) @ slopes
-        errors.append(float(miss.square().mean()))
-    return errors[0] > 1e-12 and errors[1] < 0.95 * errors[0]
+        for batch in fitted, other:
+            miss = batch.frames[:, lag:].flatten(1) - known(batch, nonlinear) @ slopes
+            errors.append(miss.square().mean(0).reshape(lag + 1, -1).mean(1))
+    # What a model misses of the very next frame is mostly noise, which none can explain.
+    linear, cubic = torch.stack(errors).chunk(2)
+    open_ = linear.mean(1) - cubic[:, 0]
+    gains = (linear - cubic).mean(1)
+    return bool(((gains > NONLINEAR * open_) & (gains > 0.02 * linear.mean(1) + 1e-12)).all())
 
 
 def _guessed(fitted: Batch, estimate: Tensor, lag: int) -> Hidden | None:

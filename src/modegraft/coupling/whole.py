@@ -75,8 +75,12 @@ def fit_whole(train: Windows, held_out: Windows, every: Windows) -> PolynomialMa
     size, channels = pairs.frames.shape[2], pairs.inputs.shape[2]
     linear = next(_regressions(monomials(size, channels, 0, 1), pairs))[0]
     limit = judge.accuracy(linear) - CLEAR_GAIN
-    libraries = _libraries(size, channels, len(pairs.frames))
-    found = [_regressed(factors, pairs, judge, limit) for factors in libraries]
+    found: list[Candidate] = []
+    for factors in _libraries(size, channels, len(pairs.frames)):
+        found.append(_regressed(factors, pairs, judge, limit))
+        # A symmetry may rule out the squares, so it is the cubes that show if more would help.
+        if len(found) > 1 and found[-1].error > min(limit, found[-2].error):
+            break
     if not (found := [one for one in found if judge.accuracy(one.step) < limit]):
         return None
     # More terms extrapolate worse, so they must earn their place.
@@ -101,7 +105,7 @@ def _libraries(size: int, channels: int, samples: int) -> Iterator[Tensor]:
         fitting = [
             n for n in range(1, size + 1) if math.comb(n + channels + degree, degree) <= most
         ]
-        if fitting and fitting[-1] >= min(size, 3):
+        if fitting and fitting[-1] >= min(size, 3 if degree <= 3 else 6):
             yield monomials(size, channels, fitting[-1], degree)
 
 

@@ -1,7 +1,10 @@
 """Turn what users pass into checked tensors."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,9 @@ import torch
 from torch import Tensor
 
 from modegraft.errors import InputError, check_size
+
+IN_MEMORY = 2**25
+BLOCK = 2**22
 
 
 def is_list(given: Any) -> bool:
@@ -59,30 +65,60 @@ def as_tensor(name: str, given: Any, integers: torch.dtype = torch.float32) -> T
             raise InputError(f"{name} is sparse or has no data. Pass a dense tensor.")
         check_size(name, given.numel(), "Pass fewer frames or points.")
         tensor = given.detach().cpu()
+    elif math.prod(getattr(given, "shape", ())) > IN_MEMORY:
+        tensor = _mapped(name, given)
     else:
-        array = _stacked(name, given) if isinstance(given, list | tuple) else np.asanyarray(given)
-        check_size(name, array.size, "Pass fewer frames or points.")
-        if array.dtype.kind == "O":
-            with suppress(TypeError, ValueError):
-                array = array.astype(float)
-        if array.dtype.kind not in "biufc":
-            raise InputError(f"{name} has dtype {array.dtype}. Pass numbers.")
-        if array.dtype.kind == "f" and array.itemsize > 8:
-            array = array.astype(float)
-        if isinstance(array, np.ma.MaskedArray):
-            array = np.where(array.mask, np.nan, array.data)
-        tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        tensor = torch.from_numpy(_numbers(name, given))
     if tensor.is_complex():
         raise InputError(f"{name} is complex. Pass real and imaginary parts as two channels.")
     if tensor.dtype not in (torch.float32, torch.float64):
         tensor = tensor.to(torch.float64 if tensor.element_size() > 2 else integers)
-    if tensor.isinf().any():
-        where = tuple(tensor.isinf().nonzero()[0].tolist())
+    # A sum needs no memory, and is finite for almost all input.
+    if not tensor.sum().isfinite() and (infinite := tensor.isinf()).any():
+        where = tuple(infinite.nonzero()[0].tolist())
         raise InputError(
             f"{name} is infinite at index {where}. Pass finite numbers, with NaN in values for "
             "what was not observed."
         )
     return tensor
+
+
+def _numbers(name: str, given: Any) -> np.ndarray:
+    """``given`` as a plain array that torch can share."""
+    array = _stacked(name, given) if isinstance(given, list | tuple) else np.asanyarray(given)
+    if array.dtype.kind == "O":
+        with suppress(TypeError, ValueError):
+            array = array.astype(float)
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"{name} has dtype {array.dtype}. Pass numbers.")
+    if array.dtype.kind == "f" and array.itemsize > 8:
+        array = array.astype(float)
+    if isinstance(array, np.ma.MaskedArray):
+        array = np.where(array.mask, np.nan, array.data)
+    return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+
+
+def _mapped(name: str, given: Any) -> Tensor:
+    """A large array as it lies in memory or in its file, or else copied to a temporary file."""
+    check_size(name, math.prod(given.shape), "Pass fewer frames or points.")
+    plain = type(given) in (np.ndarray, np.memmap) and given.flags.c_contiguous
+    if plain and given.dtype in (np.float32, np.float64):
+        with warnings.catch_warnings(action="ignore"):  # It may be read-only, and is only read.
+            return torch.from_numpy(given)
+    rows, dtype = (
+        max(BLOCK * len(given) // math.prod(given.shape), 1),
+        _block(name, given, 0, 1).dtype,
+    )
+    with TemporaryFile() as file:
+        copy = np.memmap(file, dtype, "w+", shape=tuple(given.shape))
+    for first in range(0, len(given), rows):
+        copy[first : first + rows] = _block(name, given, first, rows)
+    return torch.from_numpy(copy)
+
+
+def _block(name: str, given: Any, first: int, rows: int) -> np.ndarray:
+    block = _numbers(name, given[first : first + rows])
+    return block.astype(np.result_type(block.dtype, np.float32), copy=False)
 
 
 def _stacked(name: str, rows: Sequence[Any]) -> np.ndarray:

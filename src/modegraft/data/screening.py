@@ -1,31 +1,31 @@
 """Find what a linear fit cannot use: a quiet lead-in, glitches, or too plain an input."""
 
-import warnings
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
 
+from modegraft.data.rows import Rows
 from modegraft.data.trajectories import MIN_FRAMES, Trajectories
-from modegraft.errors import InputError, ModegraftWarning
+from modegraft.errors import InputError
 
 ONSET_RATIO = 8
 GLITCH_RATIO = 10
 CHECKED_SENSORS = 256
 
 
-def screened(data: Trajectories) -> Trajectories:
-    """The data without lead-ins and glitches, with a warning for each kind that was left out."""
+def screened(data: Trajectories) -> tuple[Trajectories, list[str]]:
+    """The data without lead-ins and glitches, and a message for each kind that was left out."""
     if data.inputs[0].numel():
         _check_excitation(data)
-        return data
+        return data, []
     values, times = list(data.values), list(data.times)
     found: dict[str, str] = {}
     for index, (frames, t) in enumerate(zip(data.values, data.times, strict=True)):
         name = f"values[{index}]" if len(values) > 1 else "values"
         rows = frames.reshape(len(frames), -1)
-        if len(wild := _glitches(rows)):
+        if len(wild := _glitches(rows, data.rows if len(values) == 1 and data.complete else None)):
             rows = rows.index_put(tuple(wild.T), rows.new_tensor(torch.nan))
             found["glitch"] = (
                 f"{name} has a lone value far beyond all others at t = {float(t[wild[0, 0]]):g}. "
@@ -37,9 +37,9 @@ def screened(data: Trajectories) -> Trajectories:
                 f"{float(t[first]):g} on. To model the excitation, pass it as inputs=."
             )
         values[index], times[index] = rows.reshape(frames.shape)[first:], t[first:]
-    for message in found.values():
-        warnings.warn(message, ModegraftWarning, stacklevel=2)
-    return replace(data, values=values, times=times, inputs=[t[:, None][:, :0] for t in times])
+    inputs = [t[:, None][:, :0] for t in times]
+    kept = replace(data, values=values, times=times, inputs=inputs) if found else data
+    return kept, [*found.values()]
 
 
 def _onset(rows: Tensor) -> int:
@@ -59,13 +59,16 @@ def _onset(rows: Tensor) -> int:
     return int(first[abrupt].max()) + 1 if abrupt.any() else 0
 
 
-def _glitches(rows: Tensor) -> Tensor:
+def _glitches(rows: Tensor, complete: Rows | None) -> Tensor:
     """Indices ``(any, 2)`` of the rare lone values that dwarf the rest of their sensor's."""
-    filled = rows.nan_to_num()
-    spread, reach = filled.std(0), filled.aminmax(dim=0)
-    suspects = (reach.max - reach.min > 0.5 * len(rows) ** 0.5 * spread).nonzero()[:, 0]
+    if len(rows) < 20:
+        return torch.zeros(0, 2, dtype=torch.long)
+    _, spread, reach = (
+        complete or Rows([rows.nan_to_num() if rows.sum().isnan() else rows])
+    ).moments
+    suspects = (reach > 0.45 * len(rows) ** 0.5 * spread).nonzero()[:, 0]
     size = (rows[:, suspects] - rows[:, suspects].nanmedian(0).values).abs().nan_to_num().T
-    if not size.numel() or len(rows) < 20:
+    if not size.numel():
         return suspects.new_zeros(0, 2)
     nearby = max_pool1d(pad(size, (4, 4)), 4, 1)
     lone = size > GLITCH_RATIO * torch.maximum(nearby[:, :-5], nearby[:, 5:])

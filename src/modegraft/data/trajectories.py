@@ -11,9 +11,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from modegraft.data.arrays import as_inputs, as_times, as_trajectories, is_list
+from modegraft.data.rows import Rows
 from modegraft.errors import InputError
 
 MIN_FRAMES = 4
+
+
+def observed_frames(frames: Tensor) -> Tensor:
+    """Which of ``(time, *frame)`` hold anything but NaN."""
+    rows = frames.reshape(len(frames), -1)
+    seen = ~rows[:, 0].isnan()
+    seen[~seen] = ~rows[~seen].isnan().all(1)
+    return seen
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Trajectories:
                     + (", and several trajectories as a list: list(values)." if batched else ".")
                     + (" A list is read as several trajectories." if is_list(values) else "")
                 )
-            observed.append(~frames.isnan().reshape(len(frames), -1).all(1))
+            observed.append(observed_frames(frames))
             if (count := int(observed[-1].sum())) < 2:
                 raise InputError(f"{name} has {count} observed frames. Pass at least 2.")
         if (count := sum(int(seen.sum()) for seen in observed)) < MIN_FRAMES:
@@ -72,6 +81,16 @@ class Trajectories:
     def frames(self) -> int:
         """The number of frames in all."""
         return sum(map(len, self.times))
+
+    @cached_property
+    def rows(self) -> Rows:
+        """All frames, flattened."""
+        return Rows(self.values)
+
+    @cached_property
+    def complete(self) -> bool:
+        """Whether every value was observed."""
+        return not self.rows.moments.mean.isnan().any()
 
     @cached_property
     def step(self) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modegraft.data.trajectories import Trajectories
+from modegraft.data.trajectories import Trajectories, observed_frames
 
 HELD_OUT = 0.125
 MANY = 5
@@ -72,13 +72,15 @@ class Windows:
     """Runs of frames, each within one trajectory. One that reaches its end is padded with NaN."""
 
     def __init__(self, data: Trajectories) -> None:
-        self.frames, self.inputs = torch.cat(data.values), torch.cat(data.inputs)
+        # One trajectory may be a file that is larger than memory.
+        self.frames = data.values[0] if len(data.values) == 1 else torch.cat(data.values)
+        self.inputs = torch.cat(data.inputs)
         self.ticks = torch.cat([(t - t[0]) / data.step for t in data.times])
         lengths = torch.tensor([len(t) for t in data.times])
         self.ends = (lengths.cumsum(0) - 1).repeat_interleave(lengths)
         self.longest = int(lengths.max())
         self._left = self.ends - torch.arange(len(self.frames)) + 1
-        self._observed = ~self.frames.isnan().reshape(len(self.frames), -1).all(1)
+        self._observed = observed_frames(self.frames)
 
     def starts(self, least: int) -> Tensor:
         """The observed frames with ``least`` or, failing that, the most frames from them on."""

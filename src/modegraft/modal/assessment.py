@@ -31,6 +31,12 @@ class Assessment:
     notes: list[str]
     reach: Tensor | float = math.inf
 
+    @staticmethod
+    def unknown(count: int) -> "Assessment":
+        """For modes that nothing can be said of."""
+        errors = torch.full((count,), complex(math.nan, math.nan), dtype=torch.cdouble)
+        return Assessment(errors, ["not assessed"] * count)
+
 
 def chance_gain(fit: Fit, alarms: float = FALSE_ALARMS) -> Tensor:
     """The fall in cost that noise of unit variance gives each mode in this share of records."""

@@ -15,8 +15,9 @@ from modegraft.modal.amplitudes import normal_equations, to_complex, to_real
 from modegraft.modal.direct import DirectFit, fit_features
 from modegraft.modal.drift import Drift
 from modegraft.modal.encoder import LearnedEncoder
-from modegraft.modal.poles import Poles, forced_response, growth
+from modegraft.modal.poles import Poles, even_gap, forced_response, growth
 from modegraft.modal.precision import Precise
+from modegraft.modal.response import forced_features
 from modegraft.table import modal_table
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 POLE_PACE = 0.1
 MAX_MODES = 4096
+LONG = 256
 
 
 class ModalBottleneck(Precise):
@@ -211,16 +213,26 @@ class ModalBottleneck(Precise):
         overlap: Tensor | None = None,
     ) -> Tensor:
         """The features at every tick. The arguments are those of ``amplitudes``."""
-        amplitudes, opening = (
-            self.amplitudes(start, ticks, inputs, overlap),
+        if self.encoder is not None:
+            return self.decode(self.amplitudes(start, ticks, inputs, overlap), inputs)
+        opening, held = (
             ticks[:, : start.shape[1]],
-        )
-        features, held = (
-            self.decode(amplitudes, inputs),
             None if inputs is None else inputs[:, : start.shape[1]],
         )
-        misfit = self.misfit(start, amplitudes[:, 0], opening, held, overlap)
+        first = self.encode(start, opening, held, overlap)
+        features, misfit = (
+            self.course(first, ticks, inputs),
+            self.misfit(start, first, opening, held, overlap),
+        )
         return features if misfit is None else features + self.drift(misfit, opening, ticks)
+
+    def course(self, first: Tensor, ticks: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """The features at every tick, from q at tick 0. With inputs, the ticks begin at 0."""
+        if inputs is None or ticks.shape[1] < LONG or (gap := even_gap(ticks)) is None:
+            return self.decode(self.advance(first, ticks, inputs), inputs)
+        standard, gains = self.standard_inputs(inputs), to_complex(self.gain_parts)
+        moving = forced_features(self.poles(), gains, self.mixing, first, standard, gap)
+        return moving + self.decode(first[:1, None] * 0, inputs)
 
     def misfit(
         self,
@@ -233,7 +245,7 @@ class ModalBottleneck(Precise):
         """What amplitudes ``first`` miss of frames at all ``ticks``, if the drift is on."""
         if not self.drift.lifetime:
             return None
-        fitted = self.decode(self.advance(first, ticks, inputs), inputs)[..., None]
+        fitted = self.course(first, ticks, inputs)[..., None]
         return start - (fitted if overlap is None else overlap @ fitted)[..., 0]
 
     def amplitudes(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from modegraft.data.grid import Grid
+from modegraft.data.rows import Rows
 from modegraft.data.screening import screened
 from modegraft.data.trajectories import Trajectories
 from modegraft.errors import InputError, ModegraftWarning, check_count
@@ -88,16 +89,18 @@ def fit_state(
         scale = channel_scale(rows, weights, grid.layout(data.frame))
     # With fewer pairs of frames than this per direction, the step would be fitted to noise.
     most = min(STATE_RANK, max((data.frames - len(data.times)) // 2, 2))
-    basis = principal_basis(rows, data.frame, grid, weights, scale, most, tolerance=1e-4)
-    modes, assessment = state_modes(series_of(data, basis, rows), count)
+    basis, coefficients = principal_basis(rows, data.frame, grid, weights, scale, most, 1e-4)
+    modes, assessment = state_modes(series_of(data, coefficients), count)
     basis.truncate(len(modes.mixing))
     _mark_unknown(basis, missing)
-    return DirectFit(data, basis, series_of(data, basis, rows), modes, assessment)
+    return DirectFit(
+        data, basis, series_of(data, coefficients[:, : len(modes.mixing)]), modes, assessment
+    )
 
 
 def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
     """Modes of free or forced linear motion, whose state may be only partly observed."""
-    data = screened(data)
+    data, messages = screened(data)
     rows, missing = interpolated(data, grid)
     weights = _entry_weights(data, grid, missing)
     if grid.coords is None:
@@ -108,8 +111,8 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
 
     def reduced(data: Trajectories) -> tuple[Basis, Series]:
         most = max(FREE_RANK, 2 * (count or 0))
-        basis = principal_basis(rows, data.frame, grid, weights, scale, most, tolerance=1e-6)
-        return basis, series_of(data, basis, rows, coverage)
+        basis, coefficients = principal_basis(rows, data.frame, grid, weights, scale, most, 1e-6)
+        return basis, series_of(data, coefficients, coverage)
 
     even = data.evened()
     basis, series = reduced(even or data)
@@ -118,7 +121,7 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
     if even is not None:
         stamped = fit.series.at(data.clock()[0][series.valid] * data.step / even.step)
         if refine(stamped, fit.modes, STABLE, iterations=5).cost < fit.cost - 4 * fit.modes.noise:
-            series = series_of(data, basis, rows, coverage)
+            series = series_of(data, series.rows, coverage)
             fit = identify(series, count)
         else:
             data = even
@@ -127,20 +130,22 @@ def fit_linear(data: Trajectories, grid: Grid, count: int | None) -> DirectFit:
         change = 0.0
         for round_ in range(FILL_ROUNDS):
             if round_ % 2 == 0:
-                kept = supported(rows / scale, missing, fit, change)
+                kept = supported(rows.parts[0] / scale, missing, fit, change)
                 fit = solve_shapes(fit.series, fit.modes[kept])
-            rows, earlier = refilled(rows, missing, fit), rows
+            earlier = rows.parts[0]
+            rows = Rows([refilled(earlier, missing, fit)])
             basis, series = reduced(data)
             coloured = replace(fit.series.with_rows(series.rows), memory=fit.series.memory)
             fit = reweighed(refine(coloured, fit.modes, STABLE, iterations=3))
-            change = float(((rows - earlier) / scale).square().mean())
+            change = float(((rows.parts[0] - earlier) / scale).square().mean())
             if round_ >= 2 and change < 1e-4 * fit.modes.noise / len(rows) ** 0.5:
                 break
         states, fit = fit.modes.states, identify(series, count)
         if fit.modes.states <= states:
             break
     if not len(fit.modes):
-        message = "No mode stands out from the noise, so the model is the static field alone."
+        messages += ["No mode stands out from the noise, so the model is the static field alone."]
+    for message in messages:
         warnings.warn(message, ModegraftWarning, stacklevel=2)
     _mark_unknown(basis, missing)
     found = DirectFit(data, basis, fit.series, fit.modes, assess(fit))
@@ -165,9 +170,8 @@ def fit_features(values: Any, t: Any, modes: int | str, inputs: Any) -> DirectFi
     return replace(found, modes=replace(found.modes, mixing=mixing, static=static, noise=noise))
 
 
-def series_of(data: Trajectories, basis: Basis, rows: Tensor, coverage: float = 1.0) -> Series:
-    """Complete ``rows`` in the coefficients of ``basis``, with standardized inputs."""
-    coefficients = basis.project(basis.standardize(rows.reshape(-1, *data.frame)).nan_to_num())
+def series_of(data: Trajectories, coefficients: Tensor, coverage: float = 1.0) -> Series:
+    """All frames' ``coefficients`` on the data's clock, with standardized inputs."""
     mean, spread = data.input_units
     inputs = (torch.cat(data.inputs) - mean) / spread
     return Series.from_rows(coefficients, *data.clock(), inputs, coverage)

@@ -1,41 +1,48 @@
 """Fill in what was not observed: first by interpolation, and then from the fitted modes."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from modegraft.data.grid import Grid
+from modegraft.data.rows import Rows
 from modegraft.data.trajectories import Trajectories
-from modegraft.errors import InputError
+from modegraft.errors import InputError, check_size
 from modegraft.modal.amplitudes import to_real
 from modegraft.modal.trunk import SplineTrunk
 from modegraft.modal.varpro import NOISE_FLOOR, Fit, ridge
 
 CHECKED_SENSORS = 64
+MAX_WITH_GAPS = 2**29
 
 
-def interpolated(data: Trajectories, grid: Grid) -> tuple[Tensor, Tensor]:
-    """All frames as complete rows ``(frames, entries)``, and which entries were missing.
+def interpolated(data: Trajectories, grid: Grid) -> tuple[Rows, Tensor]:
+    """All frames as complete rows, and which entries were missing: ``(frames or 1, entries)``.
 
     Gaps are bridged in time. A sensor that is never observed follows its neighbours if the grid
     has coordinates, and is 0 otherwise.
     """
-    rows = torch.cat([frames.reshape(len(frames), -1) for frames in data.values])
-    missing = rows.isnan()
-    if missing.any():
+    filled, missing = data.rows, torch.zeros(1, data.rows.shape[1], dtype=torch.bool)
+    if not data.complete:
+        remedy = "Fill the gaps, leave out points that are never observed, or pass fewer frames."
+        check_size("values, which has gaps,", math.prod(filled.shape), remedy, MAX_WITH_GAPS)
+        rows = torch.cat(filled.parts)
+        missing = rows.isnan()
         dead, typical = missing.all(0), rows.nanmean(0)
         for frames, t in zip(rows.split([len(t) for t in data.times]), data.times, strict=True):
             for entry in (frames.isnan().any(0) & ~dead).nonzero()[:, 0].tolist():
                 column = frames[:, entry]
                 seen = ~column.isnan()
-                filled = np.interp(t, t[seen], column[seen]) if seen.any() else typical[entry]
-                column[:] = torch.as_tensor(filled)
+                bridged = np.interp(t, t[seen], column[seen]) if seen.any() else typical[entry]
+                column[:] = torch.as_tensor(bridged)
         if grid.coords is not None:
             _from_neighbours(rows.view(len(rows), *grid.layout(data.frame)), grid.coords)
-        rows.nan_to_num_()
-    if (rows == rows[0]).all():
+        filled = Rows([rows.nan_to_num_()])
+    if not filled.moments.reach.any():
         raise InputError("values is the same in every frame, so it has no modes to find.")
-    return rows, missing
+    return filled, missing
 
 
 def refilled(rows: Tensor, missing: Tensor, fit: Fit) -> Tensor:

@@ -23,10 +23,7 @@ def refuse_growth(free: Fit, stable: Fit) -> None:
         stable: The same modes, kept stable.
     """
     series = free.series
-    if not len(free.modes):
-        return
-    progress = series.ticks / series.ticks.amax(1, keepdim=True)
-    if _motion(series, progress >= 2 / 3) <= MIN_GROWTH * _motion(series, progress <= 1 / 3):
+    if not len(free.modes) or not grows(series):
         return
     missed = stable.cost - free.cost > 4 * free.modes.noise * chance_gain(free).max()
     missed &= (free.modes.poles.real * series.span > 0.1).any()
@@ -39,6 +36,14 @@ def refuse_growth(free: Fit, stable: Fit) -> None:
             "after the growth, remove the trend, pass the forcing as inputs=, or record until it "
             "levels off, so that a nonlinear model can be fitted."
         )
+
+
+def grows(series: Series) -> bool:
+    """Whether the sequences move clearly more in their last third than in their first."""
+    progress = series.ticks / series.ticks.amax(1, keepdim=True)
+    return bool(
+        _motion(series, progress >= 2 / 3) > MIN_GROWTH * _motion(series, progress <= 1 / 3)
+    )
 
 
 def still_grows(series: Series) -> bool:

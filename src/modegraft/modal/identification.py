@@ -8,10 +8,10 @@ from torch import Tensor
 
 from modegraft.modal.assessment import FALSE_ALARMS, assess, chance_gain
 from modegraft.modal.drift import MIN_MEMORY, noise_memory
-from modegraft.modal.growth import refuse_growth
+from modegraft.modal.growth import grows, refuse_growth
 from modegraft.modal.merging import merged
 from modegraft.modal.modes import Modes
-from modegraft.modal.periodogram import WIDE_BAND, local_noise, peak_modes
+from modegraft.modal.periodogram import NEAR_BAND, WIDE_BAND, local_noise, peak_modes
 from modegraft.modal.poles import STABLE
 from modegraft.modal.series import Series
 from modegraft.modal.subspace import delayed_modes
@@ -20,6 +20,8 @@ from modegraft.modal.varpro import Fit, refine, reweighed, solve_shapes
 STATES_PER_SEARCH = 64
 AUTO_STATES = 128
 SEARCHES = 5
+NARROW_EMBEDDING = 64
+PLAIN_MARGIN = 10
 MAX_GROWTH = 30.0
 NEIGHBOUR_TRIALS = 2
 EXACT = 1e-11
@@ -38,6 +40,8 @@ def identify(series: Series, count: int | None = None) -> Fit:
     """
     if (bursts := series.bursts()) is not None:
         return _rejoined(identify(bursts, count), series)
+    if (plain := _at_once(series, count)) is not None:
+        return plain
     # Poles may grow during the search, or stable ones would imitate growth by cancelling.
     min_decay = -MAX_GROWTH / series.span
     fit = _searched(reweighed(solve_shapes(series, Modes.none(series))), min_decay, count)
@@ -59,6 +63,37 @@ def identify(series: Series, count: int | None = None) -> Fit:
         kept = fit.sifted(1e-9 * _limits(fit), (count + len(fit.modes)) // 2)
         fit = merged(refine(series, reweighed(fit).modes[kept], STABLE, iterations=15))
     return reweighed(fit)
+
+
+def _at_once(series: Series, count: int | None) -> Fit | None:
+    """The fit from one proposal, if the data is plainly a few separate modes in white noise."""
+    _, length, features = series.values.shape
+    if length < 2 * WIDE_BAND or series.coverage < 1 or grows(series):
+        return None
+    most = min(_most_states(series, count), 2 * count if count else STATES_PER_SEARCH)
+    guess = delayed_modes(series, most, 4, width=max(5 * features, NARROW_EMBEDDING))
+    fit = reweighed(refine(series, guess, STABLE, iterations=5))
+    if len(kept := fit.sifted(fit.modes.noise * _chance(fit), len(fit.modes))) < len(fit.modes):
+        fit = reweighed(refine(series, fit.modes[kept], STABLE, iterations=5))
+    if not 0 < len(fit.modes) <= (count or most) or _crowded(fit).any():
+        return None
+    plain = (
+        (fit.removal_costs() > PLAIN_MARGIN * fit.modes.noise * chance_gain(fit)).all()
+        and noise_memory(series, fit.residual) < 3 / fit.residual.numel() ** 0.5 + 1 / length
+        and (local_noise(fit, NEAR_BAND)[0] < 3 * fit.modes.noise).all()
+        and (len(fit.modes) == count or not len(peak_modes(fit)))
+    )
+    return fit if plain else None
+
+
+def _most_states(series: Series, count: int | None) -> int:
+    sequences, length, features = series.values.shape
+    numbers = series.coverage * series.rows.numel() - features
+    affordable = int(0.75 * numbers / (features + sequences + series.inputs.shape[2]))
+    # A state far larger than a frame, fitted to short sequences, only memorises them.
+    return max(
+        min(affordable, max(AUTO_STATES, 2 * (count or 0)), max(2 * features, length // 2)), 2
+    )
 
 
 def _without_guesses(fit: Fit) -> Fit:
@@ -98,10 +133,7 @@ def _rejoined(apart: Fit, series: Series) -> Fit:
 def _searched(fit: Fit, min_decay: float, count: int | None) -> Fit:
     """Add the modes that the residual holds, until it holds no more."""
     series, asked = fit.series, 2 * (count or 0)
-    length, features = int(series.valid.sum(1).max()), series.values.shape[2]
-    affordable = 0.75 * (series.coverage * series.rows.numel() - features) / fit.freedom(1)
-    # A state far larger than a frame, fitted to short sequences, only memorises them.
-    most = max(min(int(affordable), max(AUTO_STATES, asked), max(2 * features, length // 2)), 2)
+    most = _most_states(series, count)
     for _ in range(SEARCHES):
         room = min(most - fit.modes.states, max(STATES_PER_SEARCH, asked))
         if room < 1 or fit.modes.noise < EXACT * series.variance:

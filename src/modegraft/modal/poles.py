@@ -62,17 +62,37 @@ def forced_response(poles: Tensor, ticks: Tensor, drive: Tensor) -> Tensor:
     Returns:
         The same shape as ``drive``.
     """
-    gaps = ticks.diff(prepend=ticks[:, :1])
-    return scan(growth(poles, gaps), held_response(poles, gaps) * drive.roll(1, dims=-2))
+    gap = even_gap(ticks)
+    gaps = ticks.diff(prepend=ticks[:, :1]) if gap is None else gap.reshape(1, 1)
+    held = pad(drive[..., :-1, :], (0, 0, 1, 0))
+    return scan(growth(poles, gaps), held_response(poles, gaps) * held)
+
+
+def even_gap(ticks: Tensor) -> Tensor | None:
+    """The 0-d gap between all of ``(batch, time)``, if there is just one."""
+    if ticks.shape[1] < 2 or torch.compiler.is_compiling():
+        return None
+    gaps = ticks.diff()
+    return gaps.mean() if gaps.max() - gaps.min() < 1e-9 else None
 
 
 def scan(factor: Tensor, term: Tensor) -> Tensor:
-    """q[k] = factor[k] q[k-1] + term[k] along axis -2, by halving: linear work, few calls."""
-    length = term.shape[-2]
-    if length == 1:
+    """q[k] = factor[k] q[k-1] + term[k] along axis -2, by halving: linear work, few calls.
+
+    ``factor`` may have length 1 there.
+    """
+    if (length := term.shape[-2]) == 1:
         return term
-    factor, term = (pad(x, (0, 0, 0, length % 2)) for x in (factor, term))
-    first, second = factor[..., ::2, :], factor[..., 1::2, :]
-    odd = scan(first * second, second * term[..., ::2, :] + term[..., 1::2, :])
-    even = first * pad(odd[..., :-1, :], (0, 0, 1, 0)) + term[..., ::2, :]
-    return torch.stack([even, odd], dim=-2).flatten(-3, -2)[..., :length, :]
+    first = second = factor
+    if factor.shape[-2] > 1:
+        first, second = _paired(factor)
+    early, late = _paired(term)
+    odd = scan(first * second, late.addcmul(second, early))
+    even = early.addcmul(first, pad(odd[..., :-1, :], (0, 0, 1, 0)))
+    both = torch.stack([even, odd], dim=-2).flatten(-3, -2)
+    return both[..., :length, :] if length % 2 else both
+
+
+def _paired(values: Tensor) -> tuple[Tensor, ...]:
+    whole = pad(values, (0, 0, 0, 1)) if values.shape[-2] % 2 else values
+    return whole.unflatten(-2, (-1, 2)).unbind(-2)

@@ -2,91 +2,134 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from modegraft.data.grid import Grid
+from modegraft.data.rows import Rows
 from modegraft.modal.basis import Basis
 
 ALWAYS_KEPT = 8
 NOISE_FRAMES = 256
+MANY_SENSORS = 1024
+FIRST_SKETCH = 24
+SPARE = 6
+MAX_ROUNDS = 3
 
 
 def principal_basis(
-    rows: Tensor,
+    rows: Rows,
     frame: tuple[int, ...],
     grid: Grid,
     weights: Tensor,
     scale: Tensor,
     most: int,
     tolerance: float,
-) -> Basis:
+) -> tuple[Basis, Tensor]:
     """The leading directions under the weights, without the trailing ones that are noise.
 
     Args:
-        rows: Complete, flattened frames, ``(frames, entries)``.
+        rows: The frames.
         frame: The shape of a frame.
         grid: Its points.
         weights: ``(entries,)``.
         scale: ``(entries,)``.
         most: A limit on the rank.
         tolerance: Directions weaker than this share of the strongest are dropped.
+
+    Returns:
+        The basis, and the frames' coefficients ``(frames, rank)``.
     """
-    mean, weights = rows.mean(0), (weights / weights.sum()).to(rows.dtype)
-    rows = (rows - mean) / scale.to(rows.dtype)
-    weighted = rows * weights.sqrt()
-    if min(rows.shape) > 2 * most:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            sketch = torch.svd_lowrank(weighted, q=most + 8, niter=2)[0]
-        table = (rows.T @ sketch).double()
-    else:
-        sketch = torch.linalg.svd(weighted.double(), full_matrices=False).U
-        table = rows.double().T @ sketch
-    # Built from the frames, the table has values also where the weight is 0.
-    _, strength, turn = torch.linalg.svd(table * weights.sqrt()[:, None], full_matrices=False)
-    courses = sketch.double() @ turn.T
-    # Signal is strong, or else resembles itself one or two frames later, which noise does not.
-    memory = torch.stack([(courses[lag:] * courses[:-lag]).sum(0) for lag in (1, 2)]).abs().amax(0)
-    signal = (strength > 3 * strength.median()) | (memory > max(4 / len(rows) ** 0.5, 0.1))
-    signal[:ALWAYS_KEPT] = True
-    signal &= strength > tolerance * strength[0]
+    weights, limit = weights / weights.sum(), min(most + 8, *rows.shape)
+    size = limit if rows.small else min(FIRST_SKETCH, limit)
+    exact = rows.small and min(rows.shape) <= 2 * size
+    courses = _exact(rows, weights.sqrt() / scale) if exact else _sketch(rows, weights, scale, size)
+    rounds = 0
+    while True:
+        table = _orthonormal(rows.back(courses).div_(scale[:, None]), weights, tolerance / 10)
+        coefficients = rows.times(table * (weights / scale)[:, None])
+        tried = courses.shape[1]
+        courses, strength, turn = torch.linalg.svd(coefficients, full_matrices=False)
+        signal, tail = _signal(strength, courses, tried, tolerance), strength[-SPARE:]
+        rounds += 1
+        # Noise has a flat spectrum, so a tail that still falls holds more signal.
+        if len(strength) == size < limit and (signal[-SPARE:].any() or tail[-1] < 0.8 * tail[0]):
+            size, rounds = min(3 * size, limit), 0
+            courses = _sketch(rows, weights, scale, size)
+        elif (
+            exact
+            or len(strength) < tried
+            or rounds == MAX_ROUNDS
+            or (strength[signal] > 5 * tail[-1]).all()
+        ):
+            break
+    signal[:ALWAYS_KEPT] = strength[:ALWAYS_KEPT] > tolerance * strength[0]
     rank = min(int(signal.nonzero().max()) + 1, most)
-    table = table @ turn[:rank].T / strength[:rank]
-    return Basis(frame, grid, mean, scale, weights, table, strength[:rank] / len(rows) ** 0.5)
+    mean, typical = rows.moments.mean.to(rows.dtype), strength[:rank] / len(rows) ** 0.5
+    basis = Basis(frame, grid, mean, scale, weights, table @ turn[:rank].T, typical)
+    return basis, coefficients @ turn[:rank].T
 
 
-def channel_scale(rows: Tensor, weights: Tensor, layout: tuple[int, int, int]) -> Tensor:
+def channel_scale(rows: Rows, weights: Tensor, layout: tuple[int, int, int]) -> Tensor:
     """Each channel's standard deviation in time, as one value per entry."""
     weights = weights.reshape(layout) / weights.reshape(layout).sum(1, keepdim=True).clamp(1e-300)
-    spread = (_spread(rows).reshape(layout).square() * weights).sum(1, keepdim=True).sqrt()
-    level = rows[0].abs().reshape(layout).amax(1, keepdim=True)
+    spread = (rows.moments.spread.reshape(layout).square() * weights).sum(1, keepdim=True).sqrt()
+    level = rows.head(1).abs().reshape(layout).amax(1, keepdim=True)
     return _unless_constant(spread, spread, level, rows.dtype).expand(layout).flatten()
 
 
-def sensor_scale(rows: Tensor, unbroken: int) -> Tensor:
+def sensor_scale(rows: Rows, unbroken: int) -> Tensor:
     """Each sensor's noise level, which weighs sensors rightly whatever their units.
 
     Args:
-        rows: ``(frames, entries)``.
+        rows: The frames.
         unbroken: How many of the first frames follow one another evenly, with nothing filled in.
     """
-    spread = _spread(rows)
+    spread, few = rows.moments.spread, NOISE_FRAMES // 4
     # Without a long run the spectrum's floor is signal, and shows only gross differences.
-    frames, ratio = (unbroken, 3) if unbroken >= NOISE_FRAMES // 4 else (NOISE_FRAMES, 100)
-    opening = rows[: min(frames, NOISE_FRAMES)].double()
-    window = torch.hann_window(len(opening) + 2, periodic=False, dtype=torch.float64)[1:-1, None]
-    spectrum = torch.fft.rfft((opening - opening.mean(0)) * window / window.norm(), dim=0)
-    noise = spectrum.abs().median(0).values.clamp(1e-3 * spread, spread)
+    frames, ratio = (unbroken, 3) if unbroken >= few else (NOISE_FRAMES, 100)
+    opening = rows.head(min(frames, few if len(spread) > MANY_SENSORS else NOISE_FRAMES))
+    unit = spread.where(spread > 0, 1)
+    standard = ((opening - opening.mean(0)) / unit.to(rows.dtype)).float().T
+    window = torch.hann_window(len(opening) + 2, periodic=False)[1:-1]
+    spectrum = torch.fft.rfft(standard * (window / window.norm()))
+    noise = (spectrum.real.square() + spectrum.imag.square()).median(1).values.sqrt().clamp(
+        1e-3, 1
+    ) * spread
     # Sensors of one kind have one noise level, and what differs is sampling error.
     usual = noise[noise > 0].median()
     noise = noise.where((noise > ratio * usual) | (noise < usual / ratio), usual)
-    scale = _unless_constant(noise, spread, rows[0].abs(), rows.dtype)
+    scale = _unless_constant(noise, spread, opening[0].abs(), rows.dtype)
     return scale * (spread / scale).square().mean().sqrt()
 
 
-def _spread(rows: Tensor) -> Tensor:
-    """Standard deviations in float64, safe from underflow in tiny units."""
-    size = (rows.amax(0) - rows.amin(0)).clamp(min=torch.finfo(rows.dtype).tiny)
-    return ((rows - rows[0]) / size).std(0).double() * size
+def _exact(rows: Rows, factors: Tensor) -> Tensor:
+    """The left singular vectors of the centred rows times ``factors``."""
+    weighted = (rows.parts[0].double() - rows.moments.mean) * factors
+    return torch.linalg.svd(weighted, full_matrices=False).U
+
+
+def _sketch(rows: Rows, weights: Tensor, scale: Tensor, size: int) -> Tensor:
+    """Orthonormal time courses ``(frames, size)`` that hold the strongest ones."""
+    # The frames themselves are a better first guess than noise. Early ones hold what dies soon.
+    places = torch.linspace(0, 1, min(size, *rows.shape)).square()
+    index = (places * (len(rows) - len(places))).long() + torch.arange(len(places))
+    guess = (rows.take(index) - rows.moments.mean).mul_(weights / scale.square())
+    return torch.linalg.qr(rows.times(guess.T)).Q
+
+
+def _orthonormal(table: Tensor, weights: Tensor, tolerance: float) -> Tensor:
+    """The same span. Built from the frames, it has values also where the weight is 0."""
+    power, turn = torch.linalg.eigh(table.T @ (table * weights[:, None]))
+    kept = power > tolerance**2 * power[-1]
+    return table @ (turn[:, kept] / power[kept].sqrt())
+
+
+def _signal(strength: Tensor, courses: Tensor, size: int, tolerance: float) -> Tensor:
+    """Signal is strong, or else resembles itself one or two frames later, which noise does not."""
+    memory = torch.stack([(courses[lag:] * courses[:-lag]).sum(0) for lag in (1, 2)]).abs().amax(0)
+    usual = pad(strength, (0, size - len(strength))).median()
+    signal = (strength > 3 * usual) | (memory > max(4 / len(courses) ** 0.5, 0.1))
+    return signal & (strength > tolerance * strength[0])
 
 
 def _unless_constant(scale: Tensor, spread: Tensor, level: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,20 +14,21 @@ from modegraft.spectrum import Spectrum, edmd
 EMBEDDING_WIDTH = 320
 
 
-def delayed_modes(series: Series, most: int, least: int) -> Modes:
+def delayed_modes(series: Series, most: int, least: int, width: int = EMBEDDING_WIDTH) -> Modes:
     """Modes to start a refinement from.
 
     Args:
         series: The data.
         most: A limit on the size of the state, in which a conjugate pair counts twice.
         least: The size to use even if fewer directions stand out from the noise.
+        width: About how many numbers the embedding has.
     """
     forced = series.inputs.shape[2] > 0
-    static = Modes.none(series).static
+    static = Modes.none(series).static.clone()
     if forced:
-        poles, mixing = _forced_poles(series.regular, most, least)
+        poles, mixing = _forced_poles(series.regular, most, least, width)
     else:
-        poles, mixing, static[0] = _free_poles(series.regular, most, least)
+        poles, mixing, static[0] = _free_poles(series.regular, most, least, width)
     modes = Modes(
         poles,
         mixing,
@@ -55,11 +56,11 @@ def rest_amplitudes(spectrum: Spectrum, span: float) -> Tensor:
     return spectrum.drift * gap.conj() / (gap.abs().square() + (1e-3 / span) ** 2)
 
 
-def _free_poles(even: Series, most: int, least: int) -> tuple[Tensor, Tensor, Tensor]:
+def _free_poles(even: Series, most: int, least: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """Poles, shapes and the point of rest, from the step between successive embedded states."""
     features = even.values.shape[2]
     reach = _reach(even, 3)
-    count = min(reach + 1, max(EMBEDDING_WIDTH // features, 3))
+    count = min(reach + 1, max(width // features, 3))
     # Close delays see modes that die quickly, and far ones resolve slow modes.
     delays = torch.arange(count) + (torch.linspace(0, 1, count) ** 2 * (reach + 1 - count)).long()
     embedded, valid, _ = _embedded(even, delays)
@@ -71,10 +72,10 @@ def _free_poles(even: Series, most: int, least: int) -> tuple[Tensor, Tensor, Te
     return spectrum.poles, axes[:features].to(torch.cdouble) @ spectrum.shapes, offset
 
 
-def _forced_poles(even: Series, most: int, least: int) -> tuple[Tensor, Tensor]:
+def _forced_poles(even: Series, most: int, least: int, width: int) -> tuple[Tensor, Tensor]:
     """From the shift invariance of what the inputs in a window leave unexplained (MOESP)."""
     features, channels = even.values.shape[2], even.inputs.shape[2]
-    count = min(_reach(even, 3 + channels) + 1, max(EMBEDDING_WIDTH // features, 8), 100)
+    count = min(_reach(even, 3 + channels) + 1, max(width // features, 8), 100)
     count = max(count, 2)
     embedded, valid, index = _embedded(even, torch.arange(count))
     known = even.inputs[:, index].flatten(2)[valid]

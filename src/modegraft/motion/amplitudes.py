@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from modegraft.coupling.hidden import CONTEXT
-from modegraft.coupling.polynomial import PolynomialMap, terms
+from modegraft.coupling.polynomial import PolynomialMap, gathered
 from modegraft.coupling.shooting import encode
 from modegraft.modal.bottleneck import ModalBottleneck
 from modegraft.modal.precision import Precise
@@ -25,9 +25,13 @@ class Polynomial(Precise):
         self.register_buffer("weights", weights)
 
     def step(self) -> Step:
-        """As a plain function, which a long rollout calls faster than a module."""
-        factors, weights = self.factors, self.weights
-        return lambda state, held, index: terms(factors, state, held) @ weights
+        """As a plain function with as few calls as can be, for long rollouts."""
+        shape, index, weights = self.factors.T.shape, self.factors.T.flatten(), self.weights
+
+        def stepped(state: Tensor, held: Tensor, _: int) -> Tensor:
+            return gathered(state, held, index).view(*shape, -1).prod(0).T @ weights
+
+        return stepped
 
 
 class AmplitudeLoop(ClosedLoop):

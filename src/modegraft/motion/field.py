@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from modegraft.coupling.field import FieldLaw
 from modegraft.modal.basis import Basis
@@ -13,6 +13,7 @@ from modegraft.motion.loop import ClosedLoop, Step
 
 # A point without weight must still not grow without limit.
 LEAST_WEIGHT = 1e-6
+TRIM = 0.3
 
 
 class FrameLoop(ClosedLoop):
@@ -63,7 +64,9 @@ class FrameLoop(ClosedLoop):
 class FieldLoop(FrameLoop):
     """The basis's part of a frame follows the poles, and the remainder fades.
 
-    A law, a host or both force them. If ``truncated``, there is no remainder.
+    A law, a host or both force them. Without a law, a linear ``trim`` is part of the forcing: the
+    fitted step has sampling error, which an operator's few linear weights cannot undo. If
+    ``truncated``, there is no remainder.
     """
 
     truncated: Tensor
@@ -78,6 +81,8 @@ class FieldLoop(FrameLoop):
     ) -> None:
         super().__init__(basis, bottleneck, radius, fade)
         self.coupling = coupling
+        rank = 0 if coupling else len(basis.strength)
+        self.trim = nn.Parameter(torch.zeros(rank, rank, dtype=torch.float64))
         self.register_buffer("truncated", torch.tensor(False))
 
     def begin(self, parts: Parts, start: Start) -> tuple[Tensor, Tensor]:
@@ -93,15 +98,26 @@ class FieldLoop(FrameLoop):
         analysis, linear = (synthesis * basis.weights).T, self.linear(parts.bottleneck)
         fluent, truncated = link is not None and bool(link.fluent), bool(self.truncated)
 
-        def free(state: Tensor, held: Tensor, index: int) -> Tensor:
+        trim = None
+        if link is not None and not law:
+            miss = link.gain[0, 0] + 1e-30
+            trim = (
+                self.trim
+                * (TRIM * miss / len(self.trim) ** 0.5 / basis.strength.maximum(miss))[:, None]
+            )
+
+        def free(state: Tensor, held: Tensor, index: int, trim: Tensor | None = None) -> Tensor:
             now = state @ analysis
-            return state.addmm(linear(now, held, index).sub(now, alpha=fade), synthesis, beta=fade)
+            change = linear(now, held, index).sub(now, alpha=fade)
+            return state.addmm(
+                change if trim is None else change.addmm(now, trim), synthesis, beta=fade
+            )
 
         def forced(state: Tensor, held: Tensor, index: int) -> Tensor:
             if link is not None and fluent:
                 following = link.predict(basis, state, parts.bottleneck.step)
             else:
-                following = law(state, held) if law else free(state, held, index)
+                following = law(state, held) if law else free(state, held, index, trim)
                 following = following if link is None else following + link.push(basis, state)
             return following @ analysis @ synthesis if truncated else following
 
@@ -115,5 +131,12 @@ class FieldLoop(FrameLoop):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # A state from before there was a remainder goes on without one.
         if f"{prefix}radius" in state and f"{prefix}fade" not in state:
-            state |= {f"{prefix}fade": self.fade * 0, f"{prefix}truncated": torch.tensor(True)}
+            rank = len(state[f"{prefix}inverse"].T)
+            self.trim.data = self.trim.new_zeros(rank, rank)
+            earlier = {
+                "fade": self.fade * 0,
+                "trim": self.trim.data,
+                "truncated": torch.tensor(True),
+            }
+            state |= {prefix + name: value for name, value in earlier.items()}
         super()._load_from_state_dict(state, prefix, *args)

@@ -18,14 +18,11 @@ class FreeDecay(Motion):
     def courses(self, parts: Parts, start: Start, most: int | None = None) -> Iterator[Tensor]:
         bottleneck, ticks, inputs = parts.bottleneck, start.ticks, start.inputs
         first, level = self.opening(parts, start)
-        # A forced response depends on all earlier inputs, and takes no more room than they do.
-        forced = None if inputs is None else bottleneck.advance(first, ticks, inputs)
+        # A forced response depends on all earlier inputs, so its coefficients are made at once.
+        forced = None if inputs is None else bottleneck.course(first, ticks, inputs)
         for begin in range(0, ticks.shape[1], size := most or ticks.shape[1]):
             run = slice(begin, begin + size)
-            if forced is None or inputs is None:
-                features = bottleneck.decode(bottleneck.advance(first, ticks[:, run]))
-            else:
-                features = bottleneck.decode(forced[:, run], inputs[:, run])
+            features = bottleneck.course(first, ticks[:, run]) if forced is None else forced[:, run]
             if level is not None:
                 features = features + bottleneck.drift(level, start.opening[0], ticks[:, run])
             yield features
@@ -48,7 +45,9 @@ class FreeDecay(Motion):
         bottleneck, (ticks, inputs) = parts.bottleneck, start.opening
         observed, overlap = start.observed(parts.basis)
         if parts.link is None:
-            first = bottleneck.amplitudes(observed, ticks, inputs, overlap)[:, 0]
+            if bottleneck.encoder is not None:
+                return bottleneck.amplitudes(observed, ticks, inputs, overlap)[:, 0], None
+            first = bottleneck.encode(observed, ticks, inputs, overlap)
             return first, bottleneck.misfit(observed, first, ticks, inputs, overlap)
         whole = start.completed(parts)
         # The host reads backwards, so that it ends at the time of the amplitudes.

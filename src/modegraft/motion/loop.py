@@ -20,6 +20,7 @@ Step = Callable[[Tensor, Tensor, int], Tensor]
 
 ON_GRID = 1e-3
 BLOCK = 64
+HOSTED_BLOCK = 8
 EXCESS_WEIGHT = 1e-2
 MAX_STEPS = 100_000_000
 
@@ -149,6 +150,7 @@ class ClosedLoop(Motion):
         """
         (free, forced), count = self.steps(parts), held.shape[1]
         inside, careful = bool((self.size(state) <= self.radius).all()), self.limited(free, forced)
+        length = HOSTED_BLOCK if parts.link else BLOCK
         excess = [self.strain(parts, state)]
 
         def limited(state: Tensor, inputs: Tensor, index: int) -> Tensor:
@@ -160,11 +162,11 @@ class ClosedLoop(Motion):
 
         def run(step: Step, first: int) -> Tensor:
             states = [state]
-            for index, inputs in enumerate(held[:, first : first + BLOCK].unbind(1), first):
+            for index, inputs in enumerate(held[:, first : first + length].unbind(1), first):
                 states.append(step(states[-1], inputs, index))
             return torch.stack(states, dim=1)
 
-        for first in range(0, max(count, 1), BLOCK):
+        for first in range(0, max(count, 1), length):
             block = run(forced if inside else limited, first)
             within = (self.size(block) <= self.radius)[..., 0]
             if inside and not within.all():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -64,10 +64,14 @@ class Trial:
 
     def errors(self, model: ModalModel) -> Tensor:
         """Relative to the data's variation, at each later frame: ``(horizon,)``."""
+        device = model.energy.device
+
+        def forecast(batch: Batch) -> Tensor:
+            features = model.rollout(start_of(batch.to(device), self.known))[:, self.known :]
+            return model.basis.restore(model.motion.standard(model.basis, features))
+
         with evaluating(model):
-            features = model.rollout(start_of(self.batch.to(model.energy.device), self.known))
-            standard = model.motion.standard(model.basis, features[:, self.known :])
-            return self._relative(model.basis.restore(standard).cpu())
+            return self._relative(forecast)
 
     def score(self, model: ModalModel) -> float:
         """The geometric mean of the errors, with as many horizons in each doubling."""
@@ -81,22 +85,26 @@ class Trial:
 
     def columns(self, **models: ModalModel) -> Columns:
         """The errors of each model and of the last known frame repeated, with their horizons."""
-        frames, ticks, _ = self.batch
+        ticks = self.batch.ticks
         ahead = ticks[:, self.known :] - ticks[:, self.known - 1, None]
         ahead = ahead.where(ticks.diff()[:, self.known - 1 :] > 0, torch.nan).nanmedian(0).values
         columns = {"horizon": ahead * self.data.step}
         columns |= {name: self.errors(model) for name, model in models.items()}
-        columns["persistence"] = self._relative(frames[:, self.known - 1, None])
+        columns["persistence"] = self._relative(lambda batch: batch.frames[:, self.known - 1, None])
         measured = torch.stack([*columns.values()]).isfinite().all(0)
         return {name: column[measured].tolist() for name, column in columns.items()}
 
-    def _relative(self, forecast: Tensor) -> Tensor:
-        basis, frames = self.basis, self.batch.frames[:, self.known :]
-        target, forecast = (
-            basis.standardize(x.to(basis.mean.device)).double() for x in (frames, forecast)
-        )
-        weights = basis.weights.double() * ~(target.isnan() | forecast.isnan())
-        miss, size = (
-            (x.nan_to_num().square() * weights).sum((0, 2)) for x in (forecast - target, target)
-        )
-        return (miss / size).sqrt().clamp(min=1e-12).cpu()
+    def _relative(self, forecast: Callable[[Batch], Tensor]) -> Tensor:
+        basis, sums = self.basis, torch.zeros(2, 1, dtype=torch.float64)
+        size = max(MAX_VALUES // self.batch.frames[0].numel(), 1)
+        for batch in map(Batch, *(part.split(size) for part in self.batch)):
+            target = basis.standardize(batch.frames[:, self.known :].to(basis.mean.device))
+            miss = basis.standardize(forecast(batch).to(target.device)) - target
+            both = miss, target.masked_fill_(miss.isnan(), 0)
+            sums = (
+                sums
+                + torch.stack([x.nan_to_num_().square_() @ basis.weights for x in both])
+                .sum(1)
+                .cpu()
+            )
+        return (sums[0] / sums[1]).sqrt().clamp(min=1e-12)

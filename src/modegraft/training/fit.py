@@ -34,7 +34,7 @@ MAX_RANKED_VALUES = 2_000_000
 LEARNING_RATE = 1e-2
 FLUENT_LEARNING_RATE = 3e-4
 FORCED_WINDOW = 5
-SINGLE_STEPS = 0.85
+SINGLE_STEPS = 0.9
 FREE_WINDOW = 128
 VALIDATIONS = 10
 # A cycle must bring the error below this share for another to follow.
