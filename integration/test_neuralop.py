@@ -3,8 +3,10 @@ import math
 
 import pytest
 import torch
+from neuralop import LpLoss, Trainer
 from neuralop.models import FNO, TFNO
 from torch import nn
+from torch.utils.data import DataLoader
 
 import modegraft as mg
 from modegraft.experiments.systems import advection_diffusion
@@ -189,3 +191,68 @@ def test_both_methods_train_one_operator(nonlinear):
 def test_frames_that_the_host_cannot_take_are_refused(shape, cause):
     with pytest.raises(mg.InputError, match=cause):
         mg.wrap(operator(), torch.randn(shape), T)
+
+
+def descend(model, values, steps, penalty=lambda: 0):
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    now, later = values[:, :-1].flatten(0, 1), values[:, 1:].flatten(0, 1)
+    for rows in torch.randint(len(now), (steps, 64)):
+        optimizer.zero_grad()
+        ((model(now[rows]) - later[rows]).square().mean() + penalty()).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_the_modes_can_sit_in_the_operators_latent(trained, nonlinear, tmp_path):
+    fno, train, test = operator(), nonlinear[:30], nonlinear[30:]
+    descend(fno, train, 150 * trained)
+    options = {"site": "projection", "trainer": {"enable_progress_bar": False}}
+    model = mg.fit(list(train), T, fno, steps=150, **options)
+    assert error(model, test) < 0.5 * (test[:, :1] - test).norm() / test.norm()
+    model.save(tmp_path / "model.safetensors")
+    loaded = mg.load(tmp_path / "model.safetensors", host=operator())
+    assert torch.equal(loaded(test[:, 0]), model(test[:, 0]))
+
+
+def test_a_wrapped_operator_answers_at_another_resolution():
+    def waves(points, phase):
+        x = torch.arange(points) / points
+        return (torch.sin(math.tau * (x - 2 * T[:, None] + phase)) * (-T[:, None]).exp())[
+            :, :, None
+        ]
+
+    wrapped = mg.wrap(operator(), list(waves(16, torch.rand(8, 1, 1))), T)
+    for points in 12, 40:
+        new = waves(points, torch.rand(3, 1, 1))
+        torch.testing.assert_close(wrapped(new[:, 0]), new[:, 1], atol=0.02, rtol=0)
+
+
+def test_neuralops_trainer_resumes_a_wrapped_operator(nonlinear, tmp_path):
+    loader = DataLoader([{"x": one[0], "y": one[1]} for one in nonlinear], 10)
+
+    def train(epochs, first=0, **options):
+        torch.manual_seed(0)
+        model = mg.wrap(operator(), list(nonlinear), T)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        trainer = Trainer(model=model, n_epochs=epochs)
+        # The Trainer would repeat the epoch that it saved.
+        trainer.start_epoch = first
+        scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
+        trainer.train(loader, {"test": loader}, optimizer, scheduler, None, LpLoss(1), **options)
+        return model(nonlinear[:, 0])
+
+    stopped = train(2, save_every=1, save_dir=tmp_path)
+    resumed = train(4, first=2, resume_from_dir=tmp_path)
+    assert torch.equal(resumed, train(4))
+    assert not torch.equal(resumed, stopped)
+
+
+@pytest.mark.parametrize(
+    ("time", "sizes"),
+    [("channels", {"n_modes": (8,), "in_channels": 3}), ("axis", {"n_modes": (4, 8)})],
+)
+def test_the_operator_learns_whatever_its_time_is(time, sizes, nonlinear):
+    host = FNO(**{"in_channels": 1} | sizes, out_channels=1, hidden_channels=8, n_layers=2)
+    train, test = list(nonlinear[:30]), nonlinear[30:]
+    before = error(mg.wrap(host, train, T, time=time), test)
+    assert error(mg.fit(train, T, host, steps=250, role="forcing", time=time), test) < before / 2
