@@ -87,7 +87,7 @@ def measure(name, method, seed, rate):
     if seed == SEEDS[0] or (seed in SEEDS and method == "modegraft"):
         start, result["large"] = from_large_start(roll, system)
         if method == "modegraft":
-            size = (start.square() * model.basis.grid.weights).sum().sqrt()
+            size = (start.flatten().square() * model.basis.grid.weights).sum().sqrt()
             result["large"]["bound"] = float(model.bound(start) / size)
     return result
 

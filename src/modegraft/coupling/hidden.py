@@ -137,7 +137,7 @@ def _guessed(fitted: Batch, estimate: Tensor, lag: int) -> Hidden | None:
     now, later = (_past(fitted, lag, first) @ estimate for first in (0, 1))
     inputs, size, frames = fitted.inputs[:, lag], estimate.shape[1], fitted.frames[:, lag]
     libraries = (monomials(size, inputs.shape[1], size, degree) for degree in (3, 2))
-    if (factors := next((f for f in libraries if len(f) * size <= MAX_UNKNOWNS / 2), None)) is None:
+    if (factors := next((f for f in libraries if len(f) * size <= MAX_UNKNOWNS), None)) is None:
         return None
     variables = pad(torch.cat([now, inputs], dim=1), (1, 0), value=1.0)
     readout = _least_squares(variables, frames)
@@ -168,7 +168,7 @@ def _raised(found: Hidden, fitted: Batch, degree: int) -> Hidden | None:
     """The same step among the terms of a higher degree, if they are few enough."""
     step, size = found.step, len(found.precision)
     factors = monomials(size, fitted.inputs.shape[2], size, degree)
-    if len(factors) * size > MAX_UNKNOWNS / 2:
+    if len(factors) * size > MAX_UNKNOWNS:
         return None
     same = (factors[:, None] == pad(step.factors, (degree - step.factors.shape[1], 0))).all(2)
     return replace(found, step=replace(step, factors=factors, weights=same.double() @ step.weights))

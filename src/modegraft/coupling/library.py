@@ -16,8 +16,9 @@ def candidates(
 ) -> list[Term]:
     """Terms for channel 0, simplest first.
 
-    They are derivatives up to the fourth, quadratic and cubic products, transport by a potential's
-    gradient, slowly varying coefficients, and waves with the numbers ``sources``.
+    They are derivatives up to the fourth, quadratic and cubic products, powers up to the fifth,
+    transport by a potential's gradient, slowly varying coefficients, and waves with the numbers
+    ``sources``.
     """
     axes, plain = len(space), identity(space)
     slopes, laplacian = list(_derivatives(axes, 1)), plain._replace(power=1)
@@ -42,6 +43,7 @@ def candidates(
         ([plain], product(fields(*potentials), fields(*slopes))),
         (slopes, product(fields(plain), fields(*potentials))),
         (around, combinations_with_replacement(fields(plain), 3)),
+        ([plain], [(field,) * power for power in (4, 5) for field in fields(plain)]),
         ([plain], product(_waves(slow), fields(*around))),
         (slopes, product(_waves(slow), fields(plain))),
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,46 +12,62 @@ from modegraft.coupling.marquardt import FLOOR, Solver, damped, descend, misfit,
 from modegraft.coupling.polynomial import OVERFLOW, PolynomialMap, is_product, terms
 from modegraft.data.windows import Batch
 
-MAX_UNKNOWNS = 1400
+MAX_UNKNOWNS = 700
 # Multiplications in one set of normal equations.
 WORK = 6e9
 HEAVY_TAIL = 2.0
 
 
-def refined(step: PolynomialMap, batch: Batch, penalty: Tensor) -> Iterator[PolynomialMap]:
+class Prior(NamedTuple):
+    """A quadratic form ``(terms, terms)`` in the weights less ``centre``.
+
+    It is in units of the variance of a single step's error.
+    """
+
+    form: Tensor
+    centre: Tensor
+
+
+def refined_terms(step: PolynomialMap) -> int:
+    """How many terms, from the simplest on, have weights that ``refined`` can afford to move."""
+    return min(len(step.weights), MAX_UNKNOWNS // step.weights.shape[1])
+
+
+def refined(step: PolynomialMap, batch: Batch, prior: Prior) -> Iterator[PolynomialMap]:
     """Ever better steps for rollouts from the first frames, which are the whole state.
 
-    The cost is the mean logarithm of ``misses``. ``penalty`` ``(terms, terms)`` is a
-    quadratic form in the weights, in units of the variance of a single step's error.
+    The cost is the mean logarithm of ``misses``.
     """
-    horizons = octaves(batch.frames.shape[1] - 1)
+    horizons, count = octaves(batch.frames.shape[1] - 1), refined_terms(step)
     first, target, size = batch.frames[:, 0], batch.frames[:, horizons], step.weights.shape[1]
     seen = ~target[..., 0].isnan()
     floor = misses(step.states(first, batch.inputs)[:, horizons], target)[1]
-    single = (1 / floor[0] * HEAVY_TAIL / (1 + HEAVY_TAIL)) / (size * len(horizons))
-    prior = torch.kron(penalty, torch.eye(size)) * single
+    form = prior.form * HEAVY_TAIL / (1 + HEAVY_TAIL) / (floor[0] * size * len(horizons))
 
     def moved(unknowns: Tensor) -> PolynomialMap:
-        return replace(step, weights=unknowns.reshape(-1, size))
+        return replace(step, weights=torch.cat([unknowns.view(-1, size), step.weights[count:]]))
 
     def cost(unknowns: Tensor) -> float:
-        squares = misses(moved(unknowns).states(first, batch.inputs)[:, horizons], target)[0]
-        return float((squares + floor).log().nanmean() + unknowns @ prior @ unknowns)
+        trial = moved(unknowns)
+        squares = misses(trial.states(first, batch.inputs)[:, horizons], target)[0]
+        away = trial.weights - prior.centre
+        return float((squares + floor).log().nanmean() + (away * (form @ away)).sum())
 
     def linearise(unknowns: Tensor) -> Solver:
-        states = moved(unknowns).states(first, batch.inputs)
+        states = (trial := moved(unknowns)).states(first, batch.inputs)
         miss = misfit(states[:, horizons], target)[0]
         shares = (seen / (miss.square().mean(2) + floor) / (seen.sum() * size)).sqrt()[..., None]
-        matrix, pull = prior.clone(), -prior @ unknowns
+        matrix = torch.kron(form[:count, :count].contiguous(), torch.eye(size))
+        pull = (form[:count] @ (prior.centre - trial.weights)).flatten()
         wanted = {horizon: index for index, horizon in enumerate(horizons.tolist())}
-        for tick, slopes in enumerate(_sensitivities(moved(unknowns), states, batch.inputs)):
+        for tick, slopes in enumerate(_sensitivities(trial, states, batch.inputs, count)):
             if (index := wanted.get(tick)) is not None:
                 rows = (slopes[..., size:] * shares[:, index, None]).flatten(0, 1)
                 matrix.addmm_(rows.T, rows)
                 pull.addmv_(rows.T, (miss * shares)[:, index].flatten())
         return lambda damping: damped(matrix, pull, damping)
 
-    return map(moved, descend(step.weights.flatten(), cost, linearise, 8, tolerance=0.02))
+    return map(moved, descend(step.weights[:count].flatten(), cost, linearise, 8, tolerance=0.02))
 
 
 def misses(forecast: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +106,9 @@ def refined_with_starts(
         states = step.states(first, inputs)
         miss = misfit(step.observe(states, inputs), target)[0].flatten(1)[..., None]
         outputs = step.readout[1 : size + 1].T
-        through = torch.stack([outputs @ s for s in _sensitivities(step, states, inputs)], dim=1)
+        through = torch.stack(
+            [outputs @ s for s in _sensitivities(step, states, inputs, len(step.weights))], dim=1
+        )
         variables = pad(torch.cat([states, inputs], dim=2), (1, 0), value=1.0)
         direct = variables[:, :, None, :, None] * torch.eye(len(outputs))[:, None]
         rows = (torch.cat([through, direct.flatten(3)], dim=3) * seen[..., None]).flatten(1, 2)
@@ -127,7 +146,7 @@ def encode(step: PolynomialMap, start: Tensor, inputs: Tensor, precision: Tensor
         for _ in range(3):
             states = step.states(first, held)
             miss = misfit(step.observe(states, held), target)[0].flatten(1)
-            slopes = torch.stack(list(_sensitivities(step, states, held, weights=False)), dim=1)
+            slopes = torch.stack(list(_sensitivities(step, states, held, 0)), dim=1)
             rows = (outputs @ slopes * ~target.isnan()[..., None]).flatten(1, 2)
             pull = rows.mT @ miss[..., None] - (first @ precision)[..., None]
             change = torch.linalg.solve_ex(rows.mT @ rows + precision, pull).result[..., 0]
@@ -136,16 +155,16 @@ def encode(step: PolynomialMap, start: Tensor, inputs: Tensor, precision: Tensor
 
 
 def _sensitivities(
-    step: PolynomialMap, states: Tensor, inputs: Tensor, weights: bool = True
+    step: PolynomialMap, states: Tensor, inputs: Tensor, count: int
 ) -> Iterator[Tensor]:
-    """Each state's derivative by the first state and by the weights, ``(batch, size, any)``."""
+    """A state's derivative ``(batch, size, any)`` by the first and by ``count`` terms' weights."""
     values, size = terms(step.factors, states, inputs), states.shape[2]
     slopes = step.slopes(values) * (states.abs().amax(2) < OVERFLOW)[..., None, None]
-    current = torch.eye(size, size + weights * step.weights.numel()).to(states)
+    current = torch.eye(size, size + count * size).to(states)
     current = current.expand(states.shape[0], -1, -1)
     for tick in range(states.shape[1]):
         yield current
         current = slopes[:, tick] @ current
-        if weights:
+        if count:
             by_weight = current[..., size:].unflatten(2, (-1, size)).diagonal(dim1=1, dim2=3)
-            by_weight += values[:, tick, :, None]
+            by_weight += values[:, tick, :count, None]

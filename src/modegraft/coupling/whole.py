@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 
 from modegraft.coupling.marquardt import FLOOR, octaves
 from modegraft.coupling.polynomial import PolynomialMap, is_product, monomials, terms
-from modegraft.coupling.shooting import MAX_UNKNOWNS, WORK, misses, refined
+from modegraft.coupling.shooting import WORK, Prior, misses, refined, refined_terms
 from modegraft.data.windows import Batch, Windows
 
 DEGREES = 2, 3, 5, 7
@@ -21,7 +21,8 @@ MAX_TERMS = 500
 EVIDENCE_ROUNDS = 5
 # Neighbouring steps miss in the same way, so they are worth less than independent ones.
 REDUNDANCY = 3
-JITTERS = 0, *(10 ** (half / 2) for half in range(-13, -4))
+JITTERS = 0, *(10 ** (half / 2) for half in range(-12, -2))
+DAMPED = 0.9
 HORIZON = 64
 NUDGE = 1e-2
 LONG_RUN = 300
@@ -32,11 +33,11 @@ CLEAR_GAIN = 0.1
 
 @dataclass(frozen=True)
 class Candidate:
-    """A step, its held-out ``error``, and the ``penalty`` and rollout ``length`` of its fit."""
+    """A step, its held-out ``error``, and the ``prior`` and rollout ``length`` of its fit."""
 
     step: PolynomialMap
     error: float
-    penalty: Tensor
+    prior: Prior
     length: int = 0
 
 
@@ -85,11 +86,12 @@ def fit_whole(train: Windows, held_out: Windows, every: Windows) -> PolynomialMa
         return None
     # More terms extrapolate worse, so they must earn their place.
     best = min(found, key=lambda one: one.error + math.log(len(one.step.factors)) / 2)
-    if best.step.weights.numel() <= MAX_UNKNOWNS:
+    # Without all the linear terms among the unknowns, little could be gained.
+    if refined_terms(best.step) > 2 * size:
         best = _polished(best, train, judge)
     if not best.length:
         return best.step
-    steps = refined(best.step, _rollouts(every, best.step, best.length), best.penalty)
+    steps = refined(best.step, _rollouts(every, best.step, best.length), best.prior)
     last = [best.step, *islice(steps, 3)][-1]
     return min(last, best.step, key=judge.escapes)
 
@@ -109,11 +111,11 @@ def _libraries(size: int, channels: int, samples: int) -> Iterator[Tensor]:
             yield monomials(size, channels, fitting[-1], degree)
 
 
-def _regressions(factors: Tensor, pairs: Batch) -> Iterator[tuple[PolynomialMap, Tensor]]:
-    """Robust least squares on single steps, with its penalty, for each of ``JITTERS``.
+def _regressions(factors: Tensor, pairs: Batch) -> Iterator[tuple[PolynomialMap, Prior]]:
+    """Robust least squares on single steps, with its prior, for each of ``JITTERS``.
 
-    Each degree's ridge is the one that the evidence supports. Jitter on the state keeps the step
-    flat, so that it contracts in the directions that the data never explores.
+    Each degree's ridge is the one that the evidence supports. Jitter on the state pulls the step's
+    slope towards a damped linear one, so that it contracts where the data never goes.
     """
     now, later, inputs = pairs.frames[:, 0], pairs.frames[:, 1:], pairs.inputs[:, 0]
     values, shares = terms(factors, now, inputs), torch.full_like(now[:, 0], 1 / len(now))
@@ -132,17 +134,22 @@ def _regressions(factors: Tensor, pairs: Batch) -> Iterator[tuple[PolynomialMap,
     shifts = 1e-6 * torch.randn(now.shape, generator=torch.Generator().manual_seed(0))
     slopes = (terms(factors, now + shifts, inputs) - values) / 1e-6
     steepness = slopes.T @ slopes / len(now)
+    linear, centre = int((degrees < 2).sum()), torch.zeros_like(weights)
+    centre[:linear] = DAMPED * torch.linalg.solve(
+        (gram + used.diag())[:linear, :linear], right[:linear]
+    )
     for jitter in JITTERS:
-        penalty = jitter**2 * steepness + used.diag()
-        yield PolynomialMap(factors, torch.linalg.solve(gram + penalty, right)), penalty
+        form = jitter**2 * steepness + used.diag()
+        weights = torch.linalg.solve(gram + form, right + form @ centre)
+        yield PolynomialMap(factors, weights), Prior(form, centre)
 
 
 def _regressed(factors: Tensor, pairs: Batch, judge: Judge, limit: float) -> Candidate:
     """The best regression, with no more jitter than it needs."""
     found: list[Candidate] = []
-    for step, penalty in _regressions(factors, pairs):
+    for step, prior in _regressions(factors, pairs):
         accuracy, escapes = judge.accuracy(step), judge.escapes(step)
-        found.append(Candidate(step, accuracy + escapes, penalty))
+        found.append(Candidate(step, accuracy + escapes, prior))
         if not escapes or accuracy > limit:
             break
     return min(found, key=_error)
@@ -152,7 +159,7 @@ def _polished(best: Candidate, train: Windows, judge: Judge) -> Candidate:
     """Refine on ever longer rollouts, for as long as that helps on the held-out ones."""
     for length in sorted({min(n, train.longest - 1) for n in (8, HORIZON)}):
         idle = 0
-        for step in refined(best.step, _rollouts(train, best.step, length), best.penalty):
+        for step in refined(best.step, _rollouts(train, best.step, length), best.prior):
             error = judge.accuracy(step)
             error += judge.escapes(step) if error < best.error else 0
             idle = 0 if error < best.error - 0.01 else idle + 1
@@ -164,5 +171,7 @@ def _polished(best: Candidate, train: Windows, judge: Judge) -> Candidate:
 
 def _rollouts(windows: Windows, step: PolynomialMap, length: int) -> Batch:
     rows = len(octaves(length)) * step.weights.shape[1]
-    count = min(max(int(WORK / rows / step.weights.numel() ** 2), 32), 1500)
+    count = min(
+        max(int(WORK / rows / (refined_terms(step) * step.weights.shape[1]) ** 2), 32), 1500
+    )
     return windows.spread(count, length + 1)

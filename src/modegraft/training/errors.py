@@ -47,6 +47,7 @@ class Trial:
     context: int = 1
     horizon: int = HORIZON
     exact: bool = False
+    values: int = MAX_VALUES
 
     @cached_property
     def known(self) -> int:
@@ -59,7 +60,7 @@ class Trial:
         """The windows."""
         windows = Windows(self.data)
         length = min(self.known + self.horizon, windows.longest)
-        count = min(max(MAX_VALUES // length // len(self.basis.mean), 2), 128)
+        count = min(max(self.values // length // len(self.basis.mean), 2), 128)
         return windows.spread(count, length, least=max(self.known + 1, (self.known + length) // 2))
 
     def errors(self, model: ModalModel) -> Tensor:

@@ -36,7 +36,8 @@ FLUENT_LEARNING_RATE = 3e-4
 FORCED_WINDOW = 5
 SINGLE_STEPS = 0.9
 FREE_WINDOW = 128
-VALIDATIONS = 10
+VALIDATE_EVERY = 200
+VALIDATION_VALUES = 200_000
 # A cycle must bring the error below this share for another to follow.
 PROGRESS = 0.95
 
@@ -73,7 +74,7 @@ class Task(pl.LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
         done, length = self._place(index)
-        if (done + 1) * VALIDATIONS // length > done * VALIDATIONS // length:
+        if (length - done - 1) % min(VALIDATE_EVERY, max(length // 2, 1)) == 0:
             self.validate()
             self.log("held_out_error", self.best_error, prog_bar=True, batch_size=1)
         if done + 1 == length:
@@ -137,7 +138,7 @@ def train(
         # Single steps are cheap and get most of the way; rollouts then teach it to recover.
         single = 0.4 if isinstance(model.loop, SiteLoop) else SINGLE_STEPS
         lengths = [2 if k < single * n else FORCED_WINDOW for n in cycles for k in range(n)]
-        trials = [Trial(rest, model.basis, horizon=16)]
+        trials = [Trial(rest, model.basis, horizon=16, values=VALIDATION_VALUES)]
     if isinstance(model.loop, SiteLoop):
         model.loop.interval.fill_(FORCED_WINDOW - 1)
     size = min(max(BATCH_VALUES // len(model.basis.mean), 8), BATCH_SIZE)
