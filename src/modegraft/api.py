@@ -129,7 +129,7 @@ def fit(
     that it does not is left as it was. Ctrl-C returns the best model so far.
 
     Args:
-        steps: A cap on optimiser steps, 2,400 by default. Only a host and the reference form take
+        steps: A cap on optimiser steps, 1,800 by default. Only a host and the reference form take
             any. With 0, nothing is trained or chosen.
         seed: Also decides the order of the training windows.
         form: ``"free"`` for free decay, ``"coupling"`` for modes that force one another, or

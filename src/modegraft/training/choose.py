@@ -38,7 +38,7 @@ NAMES = {"free": "free decay", "coupling": "the coupling", "host": "the host in 
 BETTER = 0.9
 # Without a host the modal table is the point, and the linear fit gives the best one.
 FAR_BETTER = 0.5
-DEFAULT_STEPS = 2400
+DEFAULT_STEPS = 1800
 PROBE_STEPS = 200
 NO_GAIN = 0.95
 # Full training gains about this much on a probe.
