@@ -32,12 +32,16 @@ nav:
       - neural-pde.md
       - torchdyn.md
       - entry-point.md
+      - saving.md
   - Methods:
       - bottleneck.md
+      - closed-loop.md
       - regularizer.md
   - Results:
+      - closed-loop-results.md
       - bottleneck-results.md
       - regularizer-results.md
+      - performance.md
   - Reference:
       - hosts.md
       - plugins.md

@@ -45,7 +45,7 @@ def error(forecast):
 
 
 def baseline(residual, seconds):
-    """The host alone, trained for as long on the same schedule: single steps, then four."""
+    """The host alone, trained for as long. Single steps at this rate suit it best."""
     fno, mean, spread = new_fno(), train.mean(), train.std()
 
     def step(u):
@@ -55,13 +55,12 @@ def baseline(residual, seconds):
     optimizer = torch.optim.Adam(fno.parameters(), betas=(0.9, 0.99), eps=1e-16)
     began = time.perf_counter()
     while (progress := (time.perf_counter() - began) / seconds) < 1:
-        rate = 1e-2 * min(progress * 100, 1) * (1 + math.cos(math.pi * progress)) / 2
+        rate = 3e-3 * min(progress * 100, 1) * (1 + math.cos(math.pi * progress)) / 2
         optimizer.param_groups[0]["lr"] = rate
-        count = 1 if progress < 0.35 else 4
-        frames = torch.randint(17 - count, (32, 1)) + torch.arange(count + 1)
+        frames = torch.randint(16, (32, 1)) + torch.arange(2)
         target = train[torch.randint(len(train), (32, 1)), frames]
         optimizer.zero_grad()
-        (rollout(step, target[:, 0], count) - target).square().mean().backward()
+        (step(target[:, 0]) - target[:, 1]).square().mean().log().backward()
         optimizer.step()
     with torch.no_grad():
         return rollout(step, test[:, 0], 16)
@@ -71,6 +70,7 @@ host, began = new_fno(), time.perf_counter()
 model = mg.fit(list(train), t, host=host, steps=options.steps, seed=options.seed)
 seconds = time.perf_counter() - began
 
+print(model.choice)
 print(f"Relative error on {len(test)} test trajectories, after {seconds:.0f} s of training each")
 print(f"  wrapped FNO   {error(model.forecast(t, start=list(test[:, :1]))):.4f}")
 print(f"  FNO           {error(baseline(False, seconds)):.4f}")

@@ -15,7 +15,7 @@ from modegraft import (
 from modegraft.data.trajectories import Trajectories
 from modegraft.hookspecs import Factory
 from modegraft.stack import Stack, StackRegularizer
-from modegraft.training.choose import modal_model
+from modegraft.training.options import modal_model
 
 
 # attach reads a method's options from its factory's signature, which here is the class's.

@@ -83,7 +83,8 @@ def wrap(
         host: The model to wrap. It is not changed.
         values: One trajectory ``(time, *frame)`` or a list of them, each frame laid out as the
             host's input. NaN means not observed.
-        t: One time per frame, or a list of such. Labelled values carry their own.
+        t: One time per frame, or a list of such. They may be dates or durations. Leave it
+            out, or give its name, if ``values`` is labelled with it.
         coords: ``(points, dim)``, for the frame's axis of that length. By default the host's grid.
         weights: Quadrature weights, ``(points,)``. By default estimated from ``coords``.
         inputs: Known forcing ``(time, channels)``, or a list of such, held over each step.

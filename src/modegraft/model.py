@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from modegraft.adapter import Adapter
-from modegraft.data.arrays import as_times, as_trajectories, is_list
+from modegraft.checkpoints import Checkpointable
+from modegraft.data.arrays import as_times, is_list
 from modegraft.data.labels import Labels
 from modegraft.data.lattice import Lattice
-from modegraft.errors import InputError, check_size
+from modegraft.errors import InputError
 from modegraft.hosting import HostLink
 from modegraft.modal.assessment import Assessment
 from modegraft.modal.basis import Basis, NetworkBasis
@@ -25,8 +25,9 @@ from modegraft.modal.shapes import normalisers
 from modegraft.motion.base import Motion, Parts, Start
 from modegraft.motion.free import FreeDecay
 from modegraft.motion.loop import ClosedLoop
+from modegraft.points import Places
 from modegraft.record import Record
-from modegraft.request import Places, check_channels, check_starts, read_inputs
+from modegraft.request import Reader, read_inputs
 from modegraft.table import modal_table, table_order
 from modegraft.taps import evaluating
 from modegraft.verdict import Verdict
@@ -42,7 +43,7 @@ STREAM_FRAMES = 64
 FREE_DECAY = FreeDecay()
 
 
-class ModalModel(nn.Module):
+class ModalModel(Checkpointable):
     """Damped modes: on their own, forced by a coupling or a host, or with a host as their encoder.
 
     With a host it is called exactly as the host is. Known inputs go in as ``inputs=``, either
@@ -116,37 +117,30 @@ class ModalModel(nn.Module):
         Returns:
             ``(time, *frame)``, or ``(batch, time, *frame)`` for a list of starts.
         """
-        times = as_times(self.labels.clock(t))
-        batch = len(start) if is_list(start) else 1
-        entries = float(len(self.basis.mean))
-        if coords is not None:
-            entries *= len(self.basis.checked(coords)) / len(self.basis.grid.weights)
-        remedy = "Ask for fewer times, points or starts at once, or use stream."
-        check_size("The forecast", int(batch * len(times) * entries), remedy)
+        reader, times = self._reader, as_times(self.labels.clock(t))
+        reader.places.check_size(len(times) * (len(start) if is_list(start) else 1), coords)
         with self._resting():
             if start is None:
-                frames = self._places.decoder(coords, self.basis.frame)(
-                    self._resume(times.to(self.energy.device), inputs)[None]
-                )
+                decode = reader.places.decoder(coords, self.basis.frame)
+                features = self._resume(times.to(self.energy.device), inputs)[None]
             else:
-                frame, order, starts = self._read(t, start, coords, inputs, times)
-                decode = self._places.decoder(coords, frame)
-                frames = decode(_joined([self.rollout(one) for one in starts], order))
-        return self.labels.dress(
-            frames if is_list(start) else frames[0], t, coords, self.basis.grid.axes
-        )
+                given = reader.starts(t, start, coords, inputs, times)
+                decode = reader.places.decoder(coords, given.frame)
+                features = given.each(self.rollout)
+            frames = decode(features)
+        frames = frames if is_list(start) else frames[0]
+        return self.labels.dress(frames, t, coords, self.basis.grid.axes)
 
     def stream(self, t: Any, start: Any, coords: Any = None, inputs: Any = None) -> Iterator[Any]:
         """The frames of ``forecast`` one time after another, in memory that does not grow.
 
         Each is ``(*frame)``, or ``(batch, *frame)`` for a list of starts of one length.
         """
-        with self._resting():
-            frame, _, starts = self._read(t, start, coords, inputs)
-            decode = self._places.decoder(coords, frame)
-        if len(starts) > 1:
+        given = self._reader.starts(t, start, coords, inputs)
+        decode = self._reader.places.decoder(coords, given.frame)
+        if len(given.groups) > 1:
             raise InputError("The starts differ in length. Stream each of them on its own.")
-        courses = self.motion.courses(self.parts, starts[0], STREAM_FRAMES)
+        courses = self.motion.courses(self.parts, given.groups[0], STREAM_FRAMES)
 
         def frames(done: int = 0) -> Iterator[Any]:
             while True:
@@ -173,12 +167,10 @@ class ModalModel(nn.Module):
         Returns:
             A float, or ``(batch,)`` for a list of starts.
         """
+        given = self._reader.starts(t, start, None, inputs)
         with self._resting():
-            _, order, starts = self._read(t, start, None, inputs)
             # The margin is for the rounding of the forecast.
-            limits = (1 + 1e-5) * _joined(
-                [self.motion.bound(self.parts, one) for one in starts], order
-            )
+            limits = (1 + 1e-5) * given.each(partial(self.motion.bound, self.parts))
         return limits if is_list(start) else float(limits)
 
     def modes(self) -> DataFrame:
@@ -237,9 +229,8 @@ class ModalModel(nn.Module):
 
         if is_list(start):
             raise InputError("start is a list. Pass the first frames of one trajectory.")
-        return state_space(
-            self, None if start is None else self._read(t, start, None, inputs)[2][0]
-        )
+        given = None if start is None else self._reader.starts(t, start, None, inputs).groups[0]
+        return state_space(self, given)
 
     def export(self, frames: int, known: int = 1) -> ExportedProgram:
         """A model without a host, through ``torch.export``.
@@ -277,12 +268,6 @@ class ModalModel(nn.Module):
             self.link.adapter.observe(frames, start.ticks[0] * self.step)
         return features
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        state = super().state_dict(*args, **kwargs)
-        # neuraloperator adds this entry without a prefix, and a strict load then rejects it.
-        state.pop("_metadata", None)
-        return state
-
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """The rank and the number of modes come from a fit, so a state may bring its own."""
         own, saved = (
@@ -297,22 +282,8 @@ class ModalModel(nn.Module):
             self.assessment = Assessment.unknown(len(self.energy))
         super()._load_from_state_dict(state, prefix, *args)
 
-    def save_checkpoint(self, save_folder: str | Path, save_name: str) -> None:
-        """Write the state dict where ``neuralop.Trainer`` looks for it when it resumes."""
-        Path(save_folder).mkdir(parents=True, exist_ok=True)
-        torch.save(self.state_dict(), Path(save_folder, f"{save_name}_state_dict.pt"))
-
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_penalty": None}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # torchdyn keeps tensors with a history as attributes, which torch refuses to copy.
-        for value in (value for module in self.modules() for value in vars(module).values()):
-            if isinstance(value, Tensor) and value.grad_fn is not None:
-                memo[id(value)] = value.detach().clone()
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
 
     def _repr_html_(self) -> str:
         from modegraft.reports.notebook import model_html
@@ -320,36 +291,13 @@ class ModalModel(nn.Module):
         return model_html(self)
 
     @property
-    def _places(self) -> Places:
-        return Places(self.basis, self.lattice, self.adapter, self.motion.fields)
+    def _reader(self) -> Reader:
+        places = Places(self.basis, self.lattice, self.adapter, self.motion.fields)
+        return Reader(places, self.labels, self.step, len(self.bottleneck.input_mean))
 
     def _resting(self) -> AbstractContextManager[Any]:
         """No gradients, and no training behaviour in a host that runs."""
         return evaluating(self) if self.link else torch.no_grad()
-
-    def _read(
-        self, t: Any, start: Any, coords: Any, inputs: Any, times: Tensor | None = None
-    ) -> tuple[tuple[int, ...], list[int], list[Start]]:
-        """The frames' shape, the starts' places in the user's list, and them grouped by length."""
-        given, device = as_trajectories("start", self.labels.plain(start, t)), self.energy.device
-        if t is None:
-            lengths = map(len, given if inputs is None else as_trajectories("inputs", inputs))
-            times = self.step * torch.arange(max(lengths)).double()
-        elif times is None:
-            times = as_times(self.labels.clock(t))
-        forcing = read_inputs(inputs, len(self.bottleneck.input_mean), len(times), len(given))
-        ticks, order, starts = ((times - times[0]) / self.step)[None].to(device), [], []
-        for length in sorted({len(frames) for frames in given}):
-            group = [i for i, frames in enumerate(given) if len(frames) == length]
-            frames, basis = self._places.read(
-                torch.stack([given[i] for i in group]).to(device), coords
-            )
-            starts.append(
-                Start(frames, ticks, None if forcing is None else forcing[group].to(device), basis)
-            )
-            order += group
-        check_starts(given, len(times))
-        return tuple(given[0].shape[1:]), order, starts
 
     def _continue(
         self,
@@ -358,31 +306,9 @@ class ModalModel(nn.Module):
         earlier: Tensor | None = None,
         inputs: Tensor | None = None,
     ) -> Tensor:
-        if not frame.numel() or frame.isinf().any():
-            raise InputError(
-                f"The input has shape {tuple(frame.shape)} or is infinite. Pass finite (batch, "
-                f"*frame), with frames of shape {self.basis.frame} as in the data."
-            )
-        if isinstance(t, int | None):
-            ticks = torch.arange((t or 1) + 1, dtype=torch.float64, device=frame.device)
-        else:
-            times = as_times(t).to(frame.device)
-            ticks = (times - times[0]) / self.step
-        frames = frame[:, None] if earlier is None else torch.cat([earlier, frame[:, None]], dim=1)
-        before = frames.shape[1] - 1
-        ticks = torch.cat([torch.arange(before).to(ticks), ticks + before])
-        check_channels(0 if inputs is None else inputs.shape[-1], len(self.bottleneck.input_mean))
-        if inputs is not None:
-            if inputs.shape[:-1] not in ((len(frame),), (len(frame), len(ticks))):
-                raise InputError(
-                    f"inputs has shape {tuple(inputs.shape)}. Pass ({len(frame)}, channels) or "
-                    f"({len(frame)}, {len(ticks)}, channels)."
-                )
-            inputs = inputs.reshape(len(frame), -1, inputs.shape[-1]).expand(-1, len(ticks), -1)
-        features = self.rollout(Start(self._places.read(frames, None)[0], ticks[None], inputs))
-        return self._places.decoder(None, tuple(frame.shape[1:]))(features[:, before:]).to(
-            frame.dtype
-        )
+        reader, before = self._reader, 0 if earlier is None else earlier.shape[1]
+        features = self.rollout(reader.call(frame, t, earlier, inputs))[:, before:]
+        return reader.places.decoder(None, tuple(frame.shape[1:]))(features).to(frame.dtype)
 
     def _resume(self, times: Tensor, inputs: Any) -> Tensor:
         if self.record is None:
@@ -400,7 +326,3 @@ class ModalModel(nn.Module):
     def _keep(self, penalty: Tensor) -> None:
         if torch.is_grad_enabled():
             self._penalty = penalty
-
-
-def _joined(groups: list[Tensor], order: list[int]) -> Tensor:
-    return groups[0] if len(groups) == 1 else torch.cat(groups)[torch.tensor(order).argsort()]

@@ -1,18 +1,80 @@
 """Carry a model's frames to and from points other than the fitted ones."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
 from modegraft.adapter import Adapter
+from modegraft.data.arrays import as_coords
 from modegraft.data.grid import Grid
 from modegraft.data.lattice import Lattice
+from modegraft.errors import InputError, check_size
 from modegraft.modal.basis import Basis, interpolate
 
+Decoder = Callable[[Tensor], Tensor]
+"""Features ``(batch, time, any)`` to frames ``(batch, time, *frame)`` in the data's units."""
 
-def at_coords(basis: Basis, lattice: Lattice | None, frames: Tensor, coords: Tensor) -> Tensor:
+
+@dataclass(frozen=True)
+class Places:
+    """Where a model's frames lie, and whether its features are whole ``fields``."""
+
+    basis: Basis
+    lattice: Lattice | None
+    adapter: Adapter | None
+    fields: bool
+
+    def check_size(self, frames: int, coords: Any) -> None:
+        """Raise if so many frames at ``coords`` could not be held."""
+        entries, points = len(self.basis.mean), len(self.basis.grid.weights)
+        if coords is not None:
+            entries = entries // points * len(self.basis.checked(coords))
+        remedy = "Ask for fewer times, points or starts at once, or use stream."
+        check_size("The forecast", frames * entries, remedy)
+
+    def decoder(self, coords: Any, frame: tuple[int, ...]) -> Decoder:
+        """For frames at ``coords`` or, without them, of the shape ``frame``."""
+        basis, lattice = self.basis, self.lattice
+        own = basis.restore if self.fields else basis.frames
+        if coords is not None and not self.fields:
+            return basis.at(coords).frames
+        if coords is not None:
+            points = basis.checked(coords)
+            return lambda features: _at_coords(basis, lattice, own(features), points)
+        other = _other_lattice(basis, lattice, self.adapter, frame)
+        if lattice is None or other is None:
+            return own
+        return lambda features: _resized(own(features), lattice, other)
+
+    def read(self, frames: Tensor, coords: Any) -> tuple[Tensor, Basis | None]:
+        """First frames ``(batch, k, ...)`` on the fitted points, or else with a basis on theirs."""
+        basis, frame = self.basis, tuple(frames.shape[2:])
+        if frame == basis.frame:
+            return frames, None
+        complete = not frames.isnan().any()
+        if coords is not None and frame == basis.grid.reshaped(basis.frame, len(as_coords(coords))):
+            points = basis.checked(coords)
+            if self.fields and complete and len(points) >= len(basis.grid.weights):
+                return _from_coords(basis, frames, points), None
+            return frames, basis.at(coords)
+        if self.lattice and (other := _other_lattice(basis, self.lattice, self.adapter, frame)):
+            if not complete:
+                raise InputError(
+                    f"start has gaps, and frames of shape {frame} where the data had "
+                    f"{basis.frame}. Flatten its points, and pass their places as coords=."
+                )
+            return _resized(frames, other, self.lattice), None
+        raise InputError(
+            f"start has shape {tuple(frames.shape[1:])}. Pass (k, *frame) with frames of shape "
+            f"{basis.frame}. One frame needs a leading axis, and several starts go in a list."
+        )
+
+
+def _at_coords(basis: Basis, lattice: Lattice | None, frames: Tensor, coords: Tensor) -> Tensor:
     """``(batch, time, *frame)`` at ``coords``, whose length the point axis takes."""
     rows = frames.flatten(0, 1).reshape(-1, len(basis.mean))
     if lattice is None:
@@ -22,8 +84,8 @@ def at_coords(basis: Basis, lattice: Lattice | None, frames: Tensor, coords: Ten
     return moved.reshape(*frames.shape[:2], *basis.grid.reshaped(basis.frame, len(coords)))
 
 
-def from_coords(basis: Basis, frames: Tensor, coords: Tensor) -> Tensor:
-    """The inverse of ``at_coords``, for complete frames."""
+def _from_coords(basis: Basis, frames: Tensor, coords: Tensor) -> Tensor:
+    """The inverse of ``_at_coords``, for complete frames."""
     assert basis.grid.coords is not None
     frame, columns = tuple(frames.shape[2:]), rearrange(frames, "b t ... -> (...) (b t)")
     given = Grid(basis.grid.axes[:1] or (0,), torch.ones(len(coords)), coords)
@@ -31,7 +93,7 @@ def from_coords(basis: Basis, frames: Tensor, coords: Tensor) -> Tensor:
     return moved.T.reshape(*frames.shape[:2], *basis.frame).to(frames)
 
 
-def other_lattice(
+def _other_lattice(
     basis: Basis, lattice: Lattice | None, adapter: Adapter | None, frame: tuple[int, ...]
 ) -> Lattice | None:
     """The lattice of frames at another resolution, if the host's own grid says where they lie."""
@@ -54,7 +116,7 @@ def other_lattice(
     return replace(lattice, frame=frame, space=space)
 
 
-def resized(frames: Tensor, source: Lattice, target: Lattice) -> Tensor:
+def _resized(frames: Tensor, source: Lattice, target: Lattice) -> Tensor:
     """``(batch, time, *frame)`` from one lattice to another over the same box."""
     moved = source.resized(frames.flatten(0, 1), target.space)
     return moved.reshape(*frames.shape[:2], *target.frame)

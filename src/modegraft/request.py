@@ -1,6 +1,4 @@
-"""A user's call for a forecast, checked, and its features turned into frames."""
-
-from __future__ import annotations
+"""What a user asks of a model, checked and turned into starts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,87 +7,113 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modegraft.adapter import Adapter
-from modegraft.data.arrays import as_coords, as_inputs
-from modegraft.data.lattice import Lattice
+from modegraft.data.arrays import as_inputs, as_times, as_trajectories
+from modegraft.data.labels import Labels
 from modegraft.errors import InputError
-from modegraft.modal.basis import Basis
-from modegraft.points import at_coords, from_coords, other_lattice, resized
-
-Decoder = Callable[[Tensor], Tensor]
-"""Features ``(batch, time, any)`` to frames ``(batch, time, *frame)`` in the data's units."""
+from modegraft.motion.base import Start
+from modegraft.points import Places
 
 
 @dataclass(frozen=True)
-class Places:
-    """Where a model's frames lie, and whether its features are whole ``fields``."""
+class Starts:
+    """Starts in ``groups`` of one length, their places in the user's list, and a frame's shape."""
 
-    basis: Basis
-    lattice: Lattice | None
-    adapter: Adapter | None
-    fields: bool
+    groups: list[Start]
+    order: list[int]
+    frame: tuple[int, ...]
 
-    def decoder(self, coords: Any, frame: tuple[int, ...]) -> Decoder:
-        """For frames at ``coords`` or, without them, of the shape ``frame``."""
-        basis, lattice = self.basis, self.lattice
-        own = basis.restore if self.fields else basis.frames
-        if coords is not None and not self.fields:
-            return basis.at(coords).frames
-        if coords is not None:
-            points = basis.checked(coords)
-            return lambda features: at_coords(basis, lattice, own(features), points)
-        other = other_lattice(basis, lattice, self.adapter, frame)
-        if lattice is None or other is None:
-            return own
-        return lambda features: resized(own(features), lattice, other)
+    def each(self, work: Callable[[Start], Tensor]) -> Tensor:
+        """The results ``(batch, ...)`` of all groups, in the user's order."""
+        results = [work(group) for group in self.groups]
+        if len(results) == 1:
+            return results[0]
+        return torch.cat(results)[torch.tensor(self.order).argsort()]
 
-    def read(self, frames: Tensor, coords: Any) -> tuple[Tensor, Basis | None]:
-        """First frames ``(batch, k, ...)`` on the fitted points, or else with a basis on theirs."""
-        basis, frame = self.basis, tuple(frames.shape[2:])
-        if frame == basis.frame:
-            return frames, None
-        complete = not frames.isnan().any()
-        if coords is not None and frame == basis.grid.reshaped(basis.frame, len(as_coords(coords))):
-            points = basis.checked(coords)
-            if self.fields and complete and len(points) >= len(basis.grid.weights):
-                return from_coords(basis, frames, points), None
-            return frames, basis.at(coords)
-        if self.lattice and (other := other_lattice(basis, self.lattice, self.adapter, frame)):
-            if not complete:
-                raise InputError(
-                    f"start has gaps, and frames of shape {frame} where the data had "
-                    f"{basis.frame}. Flatten its points, and pass their places as coords=."
-                )
-            return resized(frames, other, self.lattice), None
-        raise InputError(
-            f"start has shape {tuple(frames.shape[1:])}. Pass (k, *frame) with frames of shape "
-            f"{basis.frame}. One frame needs a leading axis, and several starts go in a list."
+
+@dataclass(frozen=True)
+class Reader:
+    """For a model with these places and labels, time ``step`` and ``channels`` of inputs."""
+
+    places: Places
+    labels: Labels
+    step: float
+    channels: int
+
+    def starts(
+        self, t: Any, start: Any, coords: Any, inputs: Any, times: Tensor | None = None
+    ) -> Starts:
+        """From the arguments of ``forecast``. ``times`` is ``t``, if that has been read already."""
+        given, device = (
+            as_trajectories("start", self.labels.plain(start, t)),
+            self.places.basis.mean.device,
         )
+        if t is None:
+            lengths = map(len, given if inputs is None else as_trajectories("inputs", inputs))
+            times = self.step * torch.arange(max(lengths)).double()
+        elif times is None:
+            times = as_times(self.labels.clock(t))
+        forcing = read_inputs(inputs, self.channels, len(times), len(given))
+        ticks, order, groups = ((times - times[0]) / self.step)[None].to(device), [], []
+        for length in sorted({len(frames) for frames in given}):
+            members = [i for i, frames in enumerate(given) if len(frames) == length]
+            stacked = torch.stack([given[i] for i in members]).to(device)
+            frames, basis = self.places.read(stacked, coords)
+            _check_starts(stacked, len(times))
+            held = None if forcing is None else forcing[members].to(device)
+            groups.append(Start(frames, ticks, held, basis))
+            order += members
+        return Starts(groups, order, tuple(given[0].shape[1:]))
 
-
-def check_starts(starts: list[Tensor], times: int) -> None:
-    """Raise unless each start has something observed, at no more than ``times`` times."""
-    for frames in starts:
-        if len(frames) > times:
+    def call(
+        self, frame: Tensor, t: Tensor | int | None, earlier: Tensor | None, inputs: Tensor | None
+    ) -> Start:
+        """From the arguments of an adapter's ``Rollout``, and the call's ``inputs``."""
+        if not frame.numel() or frame.isinf().any():
             raise InputError(
-                f"start has shape {tuple(frames.shape)}. Pass (k, *frame) with k at most {times}, "
-                "the length of t. One frame needs a leading axis, and several starts go in a list."
+                f"The input has shape {tuple(frame.shape)} or is infinite. Pass finite (batch, "
+                f"*frame), with frames of shape {self.places.basis.frame} as in the data."
             )
-        if frames.isnan().all():
-            raise InputError("start is NaN throughout. Pass at least one observed value.")
+        if isinstance(t, int | None):
+            ticks = torch.arange((t or 1) + 1, dtype=torch.float64, device=frame.device)
+        else:
+            times = as_times(t).to(frame.device)
+            ticks = (times - times[0]) / self.step
+        frames = frame[:, None]
+        if earlier is not None:
+            frames = torch.cat([earlier, frames], dim=1)
+            ticks = torch.cat([torch.arange(earlier.shape[1]).to(ticks), ticks + earlier.shape[1]])
+        _check_channels(0 if inputs is None else inputs.shape[-1], self.channels)
+        if inputs is not None:
+            if inputs.shape[:-1] not in ((len(frame),), (len(frame), len(ticks))):
+                raise InputError(
+                    f"inputs has shape {tuple(inputs.shape)}. Pass ({len(frame)}, channels) or "
+                    f"({len(frame)}, {len(ticks)}, channels)."
+                )
+            inputs = inputs.reshape(len(frame), -1, self.channels).expand(-1, len(ticks), -1)
+        return Start(self.places.read(frames, None)[0], ticks[None], inputs)
 
 
 def read_inputs(inputs: Any, channels: int, times: int, starts: int) -> Tensor | None:
     """``(starts, time, channels)``, or ``None`` for a model without inputs."""
     given = None if inputs is None else torch.stack(as_inputs(inputs, [times] * starts))
-    check_channels(0 if given is None else given.shape[2], channels)
+    _check_channels(0 if given is None else given.shape[2], channels)
     return given
 
 
-def check_channels(given: int, channels: int) -> None:
+def _check_channels(given: int, channels: int) -> None:
     """Raise unless as many inputs are given as were fitted."""
     if given != channels:
         raise InputError(
             f"This model was fitted with {channels} channels of inputs, and got {given}. "
             "Pass the same channels as inputs=, with one row for each time."
         )
+
+
+def _check_starts(starts: Tensor, times: int) -> None:
+    if starts.shape[1] > times:
+        raise InputError(
+            f"start has shape {tuple(starts.shape[1:])}. Pass (k, *frame) with k at most {times}, "
+            "the length of t. One frame needs a leading axis, and several starts go in a list."
+        )
+    if starts.isnan().flatten(1).all(1).any():
+        raise InputError("start is NaN throughout. Pass at least one observed value.")

@@ -27,7 +27,7 @@ from modegraft.reports.page import Section, write_report
 
 ODE_STEPS = 1000
 ODE_RATE = 3e-2
-FNO_STEPS = 600
+FNO_STEPS = 1800
 STEP = 0.02
 
 
@@ -142,10 +142,9 @@ def compare_bottleneck(seed: int, steps: int) -> tuple[Comparison, Section]:
     leading = modes.nlargest(6, "energy").sort_index()
     return result, Section(
         result.title,
-        "Advection-diffusion at a speed that varies in space, with 1% noise. Each model trains for "
-        f"{seconds:.0f} s on 20-step trajectories. Errors are relative, on 16 held-out "
-        "trajectories, for one seed. The system is linear, which suits the bottleneck. Its error "
-        "rises for a while after step 20, where the training trajectories end.",
+        "Advection-diffusion at a speed that varies in space, with 1% noise. Each model has "
+        f"{seconds:.0f} s for 20-step trajectories. Errors are relative, on 16 held-out "
+        f"trajectories, for one seed. {model.choice}",
         [
             plot_errors(errors),
             plot_poles(modes),
@@ -163,6 +162,6 @@ def _rollout(fno: nn.Module, residual: bool, frame: Tensor, length: int) -> Tens
 
 
 def _operator_loss(fno: nn.Module, residual: bool, values: Tensor, progress: float) -> Tensor:
-    """Single steps and then rollouts of four, as ``fit`` trains."""
-    window = random_windows(values, 32, 2 if progress < 0.35 else 5)
-    return (_rollout(fno, residual, window[:, 0], window.shape[1]) - window).square().mean()
+    """Single steps, which in so short a time teach an operator more than rollouts do."""
+    window = random_windows(values, 32, 2)
+    return (_rollout(fno, residual, window[:, 0], 2) - window).square().mean().log()
