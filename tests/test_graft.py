@@ -180,6 +180,7 @@ def test_a_removed_graft_keeps_its_figures_and_refuses_a_penalty():
         ("modal", {}, "wrap"),
         ("observability", {"mode": 2}, "mode.*options are"),
         ("observability", {"modes": 0}, "modes is 0"),
+        ("observability", {"modes": 10**9}, "modes is 1"),
         ("observability", {"total_steps": 1.5}, "total_steps"),
         ("observability", {"weight": -1}, "weight"),
         ("observability", {"site": "nowhere"}, "nowhere"),

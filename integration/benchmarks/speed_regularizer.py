@@ -169,9 +169,11 @@ def callback_row(size, make):
         return callbacks[0].seconds / STEPS
 
     shared = Barrier(2), Lock()
+    logging.disable(logging.INFO)
     with ThreadPoolExecutor(2) as pool:
         ours = pool.submit(fit, make(), Turns(*shared), mg.GraftCallback())
         theirs = pool.submit(fit, make(), Turns(*shared))
+    logging.disable(logging.NOTSET)
     work, peer = "Lightning step, default regularizer", "the step without the callback"
     return row(work, size, peer, ours.result(), theirs.result(), "at most 1.05x")
 
@@ -183,6 +185,7 @@ def refresh_rows(dim, dictionary):
     for _ in range(CAPACITY):
         states.append(0.95 * states[-1] @ turn + 0.3 * torch.randn(dim))
     series, buffer = torch.stack(states), ReplayBuffer()
+    series -= series.mean(0)  # The peers' linear features hold no constant.
     chunks = list(
         torch.cat([torch.ones(CAPACITY, 1), series[:-1], series[1:]], 1).split(PAIRS_PER_FEED)
     )
@@ -214,7 +217,6 @@ def refresh_rows(dim, dictionary):
 def rows():
     """Each measurement, with ``ours`` and ``theirs`` in seconds of one thread."""
     torch.set_num_threads(1)
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     for size, make in (SMALL | LARGE).items():
         yield from step_rows(size, make)
     for size, make in SMALL.items():

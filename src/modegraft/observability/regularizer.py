@@ -19,7 +19,7 @@ from modegraft.observability.default import DefaultForm, Subspace
 from modegraft.observability.dictionaries import Dictionary, check_dictionary
 from modegraft.observability.koopman import Modes, mode_table
 from modegraft.observability.ranks import Ranks
-from modegraft.observability.replay import ReplayBuffer
+from modegraft.observability.replay import CAPACITY, ReplayBuffer
 from modegraft.observability.sampling import Run, Sampler, successive
 from modegraft.observability.schedule import PERIOD, Schedule
 
@@ -79,7 +79,7 @@ class ObservabilityRegularizer:
                 "Pass form='reference' too, or leave them out."
             )
         usual = (reference.MODES, "polynomial") if self.reference else (None, "linear")
-        self.count = usual[0] if modes is None else check_count("modes", modes)
+        self.count = usual[0] if modes is None else check_count("modes", modes, 1, CAPACITY)
         self.dictionary = check_dictionary(usual[1] if dictionary is None else dictionary)
         monitor = _check_flag("monitor", monitor)
         self.schedule = Schedule(check_count("total_steps", total_steps), monitor)
