@@ -44,5 +44,6 @@ nav:
       - performance.md
   - Reference:
       - hosts.md
+      - trainers.md
       - plugins.md
       - api.md

@@ -231,6 +231,12 @@ def test_the_variable_carries_options(namespace, monkeypatch):
     assert same_weights(module, expected)
 
 
+def test_the_variable_can_ask_for_the_report(monkeypatch, tmp_path):
+    monkeypatch.setenv("MODEGRAFT", f"observability:report={tmp_path / 'run.html'}")
+    run(learner())
+    assert "<img" in (tmp_path / "run.html").read_text(encoding="utf-8")
+
+
 def test_the_variable_gives_way_to_a_callback_in_the_script(monkeypatch):
     expected, module = learner(), learner()
     run(expected, callbacks=[mg.GraftCallback(weight=3)])

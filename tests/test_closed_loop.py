@@ -283,3 +283,57 @@ def test_ctrl_c_keeps_the_best_model_so_far():
 def test_options_that_conflict(options, cause):
     with pytest.raises(mg.InputError, match=cause):
         mg.fit(swings(), T[:80], **options)
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_front_at_the_ends_is_not_taken_for_a_wall(always):
+    def run(seed, t):
+        rng, k = np.random.default_rng(seed), 2j * math.pi * np.arange(17)
+        start = -rng.uniform(0.3, 0.5) * np.sin(
+            math.tau * (X + (0 if always or seed == 0 else seed / 9))
+        )
+
+        def field(t, u):
+            slope, bend = np.fft.irfft(np.fft.rfft(u) * [k, k**2])
+            return 0.008 * bend - u * slope
+
+        return solved(
+            field, start * (1 + 0.5 * (seed == 0)) + 0.02 * np.cos(math.tau * X + seed), t
+        )
+
+    model, truth = (
+        mg.fit([run(i, T[:20]) for i in range(8)], T[:20], form="coupling"),
+        run(8, T[:60]),
+    )
+    assert error(model.forecast(T[:60], truth[:1]), truth) < 1e-3
+
+
+@pytest.mark.parametrize("place", [0, 7, 20])
+def test_a_gap_in_one_frame_is_filled_as_the_data_would(place):
+    model, truth = fitted("law")[0], burgers(99, T[:30])
+    start = truth[:1].copy()
+    start[0, place] = np.nan
+    assert error(model.forecast(T[:30], start), truth) < 5e-3
+    blank = np.r_[truth[:1], truth[:1] * np.nan]
+    assert torch.equal(model.forecast(T[:30], blank), model.forecast(T[:30], truth[:1]))
+
+
+def test_free_decay_cannot_win_by_having_seen_the_held_out_part():
+    def run(seed):
+        rng, k = np.random.default_rng(seed), 2j * math.pi * np.arange(17)
+        start = sum(
+            0.3 * rng.normal() / j * np.sin(math.tau * (j * X + rng.random())) for j in (1, 2, 3)
+        )
+
+        def field(t, u):
+            slope, bend = np.fft.irfft(np.fft.rfft(u) * [k, k**2])
+            return 0.01 * bend - u * slope
+
+        # Out of order, the points have no local law.
+        return solved(field, start, T[:20])[:, np.arange(32) * 13 % 32]
+
+    values, truth = [run(i) for i in range(16)], np.stack([run(i) for i in range(16, 24)])
+    chosen, free = (mg.fit(values, T[:20], form=form) for form in ("default", "free"))
+    errors = [error(m.forecast(T[:20], list(truth[:, :1])), truth) for m in (chosen, free)]
+    assert chosen.form == "coupling"
+    assert errors[0] < errors[1]

@@ -293,7 +293,11 @@ class ModalModel(Checkpointable):
     @property
     def _reader(self) -> Reader:
         places = Places(self.basis, self.lattice, self.adapter, self.motion.fields)
-        return Reader(places, self.labels, self.step, len(self.bottleneck.input_mean))
+        channels, stepwise = (
+            len(self.bottleneck.input_mean),
+            self.loop is not None and self.loop.context == 1,
+        )
+        return Reader(places, self.labels, self.step, channels, stepwise)
 
     def _resting(self) -> AbstractContextManager[Any]:
         """No gradients, and no training behaviour in a host that runs."""

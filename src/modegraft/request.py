@@ -9,6 +9,7 @@ from torch import Tensor
 
 from modegraft.data.arrays import as_inputs, as_times, as_trajectories
 from modegraft.data.labels import Labels
+from modegraft.data.trajectories import observed_frames
 from modegraft.errors import InputError
 from modegraft.motion.base import Start
 from modegraft.points import Places
@@ -32,12 +33,16 @@ class Starts:
 
 @dataclass(frozen=True)
 class Reader:
-    """For a model with these places and labels, time ``step`` and ``channels`` of inputs."""
+    """For a model with these places and labels, time ``step`` and ``channels`` of inputs.
+
+    A ``stepwise`` model goes on from the last frame of a start, which must show something.
+    """
 
     places: Places
     labels: Labels
     step: float
     channels: int
+    stepwise: bool
 
     def starts(
         self, t: Any, start: Any, coords: Any, inputs: Any, times: Tensor | None = None
@@ -53,6 +58,8 @@ class Reader:
         elif times is None:
             times = as_times(self.labels.clock(t))
         forcing = read_inputs(inputs, self.channels, len(times), len(given))
+        if self.stepwise:
+            given = [_without_blank_end(frames) for frames in given]
         ticks, order, groups = ((times - times[0]) / self.step)[None].to(device), [], []
         for length in sorted({len(frames) for frames in given}):
             members = [i for i, frames in enumerate(given) if len(frames) == length]
@@ -107,6 +114,11 @@ def _check_channels(given: int, channels: int) -> None:
             f"This model was fitted with {channels} channels of inputs, and got {given}. "
             "Pass the same channels as inputs=, with one row for each time."
         )
+
+
+def _without_blank_end(frames: Tensor) -> Tensor:
+    seen = observed_frames(frames).nonzero()
+    return frames[: int(seen[-1]) + 1] if len(seen) else frames
 
 
 def _check_starts(starts: Tensor, times: int) -> None:

@@ -1,7 +1,8 @@
 """Models whose modes force one another: through a polynomial, or through a local law."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from modegraft.coupling.discovery import Discovery
 from modegraft.coupling.field import FieldLaw, Periodic
 from modegraft.coupling.hidden import CONTEXT, MAX_FEATURES, fit_hidden
 from modegraft.coupling.whole import fit_whole
+from modegraft.data.lattice import Lattice
 from modegraft.data.trajectories import Trajectories
 from modegraft.data.windows import Windows, regular, split
 from modegraft.modal.series import Series
@@ -26,16 +28,25 @@ MAX_LAW_VALUES = 300_000
 
 def coupled_models(state: State, hidden: bool) -> Iterator[ModalModel]:
     """Each coupling that the data supports. A ``hidden`` state needs several first frames."""
-    for build in [_with_law, _with_polynomial] + [_with_hidden_state] * hidden:
+    lattice = state.lattice
+    builders: list[Callable[[State], ModalModel | None]]
+    builders = [partial(_with_law, lattice=lattice), _with_polynomial]
+    if hidden:
+        builders.append(_with_hidden_state)
+    if lattice is not None and not all(lattice.periodic):
+        # A front that always lies at the ends looks like a wall.
+        builders.insert(
+            1, partial(_with_law, lattice=replace(lattice, periodic=(True,) * len(lattice.space)))
+        )
+    for build in builders:
         if (model := build(state)) is not None:
-            model.lattice = state.lattice
+            model.lattice = model.lattice or lattice
             # Inside the ball, the coupling's own linear terms settle the step.
-            model.requires_grad_(False)
-            yield model
+            yield model.requires_grad_(False)
 
 
-def _with_law(state: State) -> ModalModel | None:
-    lattice, basis = state.lattice, state.found.basis
+def _with_law(state: State, lattice: Lattice | None) -> ModalModel | None:
+    basis = state.found.basis
     if lattice is None or len(basis.mean) > MAX_LAW_VALUES or basis.mean.isnan().any():
         return None
     fields = lattice.fields(basis.restore(state.sample)).double()
@@ -60,9 +71,11 @@ def _with_law(state: State) -> ModalModel | None:
         return None
     coupling = FieldLaw(periodic, law, search.quiet, search.noise, search.clarity)
     bottleneck = fixed_shapes(state.found)
-    return assembled(
+    model = assembled(
         state.found, bottleneck, FieldLoop(basis, bottleneck, state.radius, state.fade, coupling)
     )
+    model.lattice = lattice
+    return model
 
 
 def _with_polynomial(state: State) -> ModalModel | None:

@@ -44,7 +44,7 @@ def with_forcing(state: State, adapter: Adapter, law: FieldLaw | None = None) ->
     loop = FieldLoop(basis, bottleneck, state.radius, state.fade, law)
     model = assembled(found, bottleneck, loop)
     model.lattice, (now, later), held = (
-        state.lattice,
+        law.periodic.lattice if law else state.lattice,
         state.pairs.frames.unbind(1),
         state.pairs.inputs,
     )

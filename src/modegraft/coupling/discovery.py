@@ -27,6 +27,7 @@ HOPELESS = 0.7
 # In the logarithm of the mean square error.
 WORTH = 0.003
 CLEAR_GAIN = 0.03
+EXACT = -22
 
 
 class Discovery:
@@ -62,7 +63,7 @@ class Discovery:
             gain = least - (error := self._cost(law, self.check))
             if gain > WORTH:
                 best, least = law, error
-            if gain < CLEAR_GAIN:
+            if gain < CLEAR_GAIN or error < EXACT:
                 break
         return best
 
@@ -153,7 +154,7 @@ class Discovery:
         if (cost := self._cost(other, batch)) < least - WORTH:
             law, least = other, cost
         finer = law
-        while finer.substeps < MAX_SUBSTEPS:
+        while finer.substeps < MAX_SUBSTEPS and least > EXACT:
             finer = finer._replace(substeps=2 * finer.substeps)
             if (cost := self._cost(finer, batch)) < least - CLEAR_GAIN:
                 law, least = finer, cost

@@ -164,19 +164,23 @@ def _lines(coords: Tensor) -> list[Tensor]:
 
 
 def _bends(fields: Tensor, axis: int) -> Tensor:
-    """The mean square fourth difference at each place around one period: ``(channels, places)``."""
+    """The mean square fourth difference around one period: ``(frames, channels, places)``."""
     around = torch.cat([fields, fields.narrow(axis, 0, 4)], dim=axis).diff(4, axis)
-    return around.square().movedim((1, axis), (0, 1)).flatten(2).mean(2)
+    return around.square().movedim(axis, 2)[..., None].flatten(3).mean(3)
 
 
 def _joins_up(fields: Tensor, axis: int) -> bool:
+    """Whether most frames are smooth across the ends. In some, a front may happen to lie there."""
     bends = _bends(fields, axis)
-    return bool((bends[:, -4:].amax(1) <= ROUGH * bends[:, :-4].quantile(0.75, dim=1)).all())
+    smooth = bends[..., -4:].amax(2) <= ROUGH * bends[..., :-4].amax(2)
+    return bool((smooth.double().mean(0) > 0.5).all())
 
 
 def _mirror(fields: Tensor, axis: int, low: float, high: float) -> tuple[float, Mirror]:
     """How rough the period is with the better sign for each channel, and that mirror."""
     plain = (Mirror(low, high, (sign,) * fields.shape[1]) for sign in (1, -1))
-    even, odd = (_bends(one.extend(fields, axis, fields.ndim - 2), axis).sum(1) for one in plain)
+    even, odd = (
+        _bends(one.extend(fields, axis, fields.ndim - 2), axis).sum((0, 2)) for one in plain
+    )
     signs = tuple(torch.where(odd < even, -1, 1).tolist())
     return float(even.minimum(odd).log().sum()), Mirror(low, high, signs)

@@ -49,7 +49,10 @@ def principal_basis(
         coefficients = rows.times(table * (weights / scale)[:, None])
         tried = courses.shape[1]
         courses, strength, turn = torch.linalg.svd(coefficients, full_matrices=False)
-        signal, tail = _signal(strength, courses, tried, tolerance), strength[-SPARE:]
+        signal, tail = (
+            _signal(strength, courses, tried, rows.shape[1] > 10 * len(rows), tolerance),
+            strength[-SPARE:],
+        )
         rounds += 1
         # Noise has a flat spectrum, so a tail that still falls holds more signal.
         if len(strength) == size < limit and (signal[-SPARE:].any() or tail[-1] < 0.8 * tail[0]):
@@ -124,10 +127,15 @@ def _orthonormal(table: Tensor, weights: Tensor, tolerance: float) -> Tensor:
     return table @ (turn[:, kept] / power[kept].sqrt())
 
 
-def _signal(strength: Tensor, courses: Tensor, size: int, tolerance: float) -> Tensor:
-    """Signal is strong, or else resembles itself one or two frames later, which noise does not."""
+def _signal(strength: Tensor, courses: Tensor, size: int, wide: bool, tolerance: float) -> Tensor:
+    """Signal is strong, or else resembles itself one or two frames later, which noise does not.
+
+    Where frames are ``wide`` for their number, all of noise's directions are about as strong.
+    """
     memory = torch.stack([(courses[lag:] * courses[:-lag]).sum(0) for lag in (1, 2)]).abs().amax(0)
-    usual = pad(strength, (0, size - len(strength))).median()
+    usual = pad(strength, (0, size - len(strength))).quantile(
+        0.1 if wide else 0.5, interpolation="lower"
+    )
     signal = (strength > 3 * usual) | (memory > max(4 / len(courses) ** 0.5, 0.1))
     return signal & (strength > tolerance * strength[0])
 

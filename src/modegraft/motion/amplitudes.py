@@ -98,7 +98,7 @@ class HiddenLoop(AmplitudeLoop):
         if overlap is not None:
             roots = basis.weights.sqrt().double()
             target, readout = basis.standardize(start.frames) * roots, basis.flat(readout) * roots
-            observed = leaning(observed, overlap, torch.zeros_like(observed))
+            observed = leaning(parts.basis, observed, overlap, torch.zeros_like(observed))
         span = ticks.shape[1] - 1 if start.plain else int(ON_GRID - ticks[:, 0].max())
         whole = torch.arange(-min(span, CONTEXT - 1), 2).to(ticks)
         held = observed.new_zeros(observed.shape[0], len(whole) - 1, 0)

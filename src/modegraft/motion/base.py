@@ -14,6 +14,8 @@ from modegraft.modal.basis import Basis
 from modegraft.modal.bottleneck import ModalBottleneck
 from modegraft.modal.precision import Precise
 
+LEAN = 1e-2
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -60,12 +62,15 @@ class Start:
         return basis.project(standard.nan_to_num()), None if orthonormal else basis.overlap(seen)
 
     def completed(self, parts: Parts) -> Tensor:
-        """The frames' coefficients, leaning on free decay where nothing was seen."""
+        """The frames' coefficients, leaning on the other frames where nothing was seen."""
         (observed, overlap), (ticks, inputs) = self.observed(parts.basis), self.opening
         if overlap is None:
             return observed
-        amplitudes = parts.bottleneck.amplitudes(observed, ticks, inputs, overlap)
-        return leaning(observed, overlap, parts.bottleneck.decode(amplitudes, inputs))
+        guess = torch.zeros_like(observed)
+        if observed.shape[1] > 1:
+            amplitudes = parts.bottleneck.amplitudes(observed, ticks, inputs, overlap)
+            guess = parts.bottleneck.decode(amplitudes, inputs)
+        return leaning(parts.basis, observed, overlap, guess)
 
 
 class Motion(Precise, ABC):
@@ -86,9 +91,13 @@ class Motion(Precise, ABC):
         return features.to(basis.mean.dtype) if self.fields else basis.flat(features)
 
 
-def leaning(observed: Tensor, overlap: Tensor, guess: Tensor) -> Tensor:
-    """The coefficients that fit what was observed, and are ``guess`` in the other directions."""
-    lean = 1e-3 * torch.eye(overlap.shape[-1], device=overlap.device).double()
+def leaning(basis: Basis, observed: Tensor, overlap: Tensor, guess: Tensor) -> Tensor:
+    """The coefficients that fit what was observed, and leave ``guess`` as the data's usually do.
+
+    So a gap is filled with the shapes that are strong in the data, not with the faint ones.
+    """
+    power = basis.strength.double().square()
+    lean = (LEAN * power.min() / power).diag()
     return torch.linalg.solve(overlap + lean, (observed + guess @ lean)[..., None])[..., 0]
 
 

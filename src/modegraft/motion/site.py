@@ -87,7 +87,9 @@ class SiteLoop(FrameLoop):
 
     def completed(self, parts: Parts, start: Start) -> Tensor:
         observed, overlap = start.observed(parts.basis)
-        return observed if overlap is None else leaning(observed, overlap, observed * 0)
+        return (
+            observed if overlap is None else leaning(parts.basis, observed, overlap, observed * 0)
+        )
 
     def steps(self, parts: Parts) -> tuple[Step, Step]:
         basis, link, latent = parts.basis, parts.link, self.latent

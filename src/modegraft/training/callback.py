@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -36,14 +37,20 @@ class GraftCallback(pl.Callback, _Twin):
 
     Args:
         method: The method's name.
+        report: Where to write the graft's HTML report when training ends.
         **options: Passed to ``attach``. ``total_steps`` defaults to the trainer's length.
 
     Attributes:
-        graft: The latest ``Graft``. Its ``modes`` and ``metrics`` stay readable after training.
+        graft: The latest ``Graft``, once training has begun. Its ``modes`` and ``metrics``
+            stay readable afterwards.
     """
 
-    def __init__(self, method: str = "observability", **options: Any) -> None:
-        self.method, self.options = method, options
+    def __init__(
+        self, method: str = "observability", report: str | Path | None = None, **options: Any
+    ) -> None:
+        if report is not None and not Path(str(report)).parent.is_dir():
+            raise InputError(f"report is {report!r}. Pass a file in a folder that exists.")
+        self.method, self.report, self.options = method, report, options
         self.graft: Graft | None = None
         self._takes = set(inspect.signature(registry().method(method)).parameters)
         self._resumed: dict[str, Any] | None = None
@@ -92,6 +99,8 @@ class GraftCallback(pl.Callback, _Twin):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._undo.close()
+        if self.report is not None and self.graft and self._logged and trainer.is_global_zero:
+            self.graft.report(str(self.report))
         if self.graft and not self._logged and not pl_module.automatic_optimization:
             warnings.warn(
                 f"The {self.method} penalty was never added: no loss given to manual_backward "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -111,10 +112,19 @@ class Chooser:
             raise refusal
         if linear is None:
             free = assembled(state.found)
-        trials = [Trial(split(data)[1], state.found.basis, known) for known in (1, CONTEXT)]
-        model = self._chosen(trials, free, self._coupled(state, trials), FAR_BETTER)
+        most, rest = split(data)
+        trials = [Trial(rest, state.found.basis, known) for known in (1, CONTEXT)]
+        coupled = self._coupled(state, trials)
+        model = self._chosen(trials, free, coupled, FAR_BETTER)
         if model is free and refusal is not None:
             raise refusal
+        if model is free and coupled:
+            # That fit has seen the held-out part, and many modes can learn it by heart.
+            if (blind := _blind(most, self.grid, self.count)) is not None:
+                learnt = mean_score(trials, free) < FAR_BETTER * mean_score(trials, blind)
+                model = self._chosen(trials, blind, coupled, BETTER if learnt else FAR_BETTER)
+                free.verdict.reason = blind.choice
+            return free if model is blind else model
         return model
 
     def _with_host(self, adapter: Adapter) -> ModalModel:
@@ -129,11 +139,12 @@ class Chooser:
         if self.form == "host" or (self.form == "default" and trial.score(cheap) > EXACT):
             given, reason = copy.deepcopy(hosted.state_dict()), cheap.choice
             laws = [one.loop.coupling for one in coupled if isinstance(one.loop, FieldLoop)]
-            ways = [with_forcing(state, adapter, law) for law in laws if own is None] + [hosted]
+            ways = [with_forcing(state, adapter, law) for law in laws[:1] if own is None] + [hosted]
             best = self._best_hosted(ways, trial, cheap)
             if (model := self._chosen([trial], cheap, [best], BETTER)) is cheap:
                 cheap.verdict.reason = (
-                    f"{reason} With the host in the loop it is {trial.score(best):.3g}."
+                    f"{reason} The host in the loop gains too little: "
+                    f"{trial.score(best):.3g} against {trial.score(cheap):.3g}."
                 )
                 hosted.load_state_dict(given)
         model.verdict.errors = trial.columns(model=model)
@@ -189,10 +200,7 @@ class Chooser:
         """``cheap`` or the first of ``dearer``, with the reason."""
         if not dearer:
             if self.form == "default":
-                cheap.verdict.reason = (
-                    f"Chose free decay. Its held-out error is {mean_score(trials, cheap):.3g}, "
-                    "and no coupling improves on it."
-                )
+                cheap.verdict.reason = "Chose free decay, because no coupling was found."
             return cheap
         dear = dearer[0]
         scores = {one: mean_score(trials, one) for one in (cheap, dear)}
@@ -247,14 +255,18 @@ def _site_loop(model: ModalModel) -> SiteLoop:
     return model.loop
 
 
+def _blind(most: Trajectories, grid: Grid, count: int | None) -> ModalModel | None:
+    """Free decay, fitted to the part of the data that is not held out, if that is enough."""
+    with suppress(InputError), warnings.catch_warnings(action="ignore", category=ModegraftWarning):
+        return assembled(fit_linear(most, grid, count))
+    return None
+
+
 def _refitted(data: Trajectories, count: int | None) -> Columns:
     """The errors of a linear fit that has not seen the held-out part of these coefficients."""
     most, rest = split(data)
-    try:
-        with warnings.catch_warnings(action="ignore", category=ModegraftWarning):
-            found = fit_linear(most, Grid.plain(data.frame, [0]), count)
-    except InputError:
+    if most is rest or (model := _blind(most, Grid.plain(data.frame, [0]), count)) is None:
         return {}
-    plain = copy.deepcopy(found.basis)
+    plain = copy.deepcopy(model.basis)
     plain.scale.fill_(1)
-    return {} if most is rest else Trial(rest, plain, CONTEXT, 512).columns(model=assembled(found))
+    return Trial(rest, plain, CONTEXT, 512).columns(model=model)
