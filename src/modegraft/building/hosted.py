@@ -1,7 +1,7 @@
 """Connect a host to a model: as its forcing, as its encoder, or only for its call signature."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from modegraft.adapter import Adapter
 from modegraft.building.linear import assembled, fixed_shapes
@@ -64,7 +64,8 @@ def with_forcing(state: State, adapter: Adapter, law: FieldLaw | None = None) ->
         return with_forcing(state, adapter)
     # With a step of its own under the host, the poles act outside the ball alone.
     if link.fluent or law is not None:
-        model.requires_grad_(False)
+        bottleneck.requires_grad_(False)
+    loop.trim = nn.Parameter(torch.zeros_like(link.gain), requires_grad=not link.fluent)
     model.link = link
     return with_signature(model, adapter)
 

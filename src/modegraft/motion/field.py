@@ -13,7 +13,7 @@ from modegraft.motion.loop import ClosedLoop, Step
 
 # A point without weight must still not grow without limit.
 LEAST_WEIGHT = 1e-6
-TRIM = 0.3
+TRIM = 4
 
 
 class FrameLoop(ClosedLoop):
@@ -64,9 +64,9 @@ class FrameLoop(ClosedLoop):
 class FieldLoop(FrameLoop):
     """The basis's part of a frame follows the poles, and the remainder fades.
 
-    A law, a host or both force them. Without a law, a linear ``trim`` is part of the forcing: the
-    fitted step has sampling error, which an operator's few linear weights cannot undo. If
-    ``truncated``, there is no remainder.
+    A law, a host or both force them. A host comes with a linear ``trim`` of the coefficients, since
+    its few linear weights can neither undo the fitted step's sampling error nor hold a rollout to
+    the data. If ``truncated``, there is no remainder.
     """
 
     truncated: Tensor
@@ -81,8 +81,7 @@ class FieldLoop(FrameLoop):
     ) -> None:
         super().__init__(basis, bottleneck, radius, fade)
         self.coupling = coupling
-        rank = 0 if coupling else len(basis.strength)
-        self.trim = nn.Parameter(torch.zeros(rank, rank, dtype=torch.float64))
+        self.trim = nn.Parameter(torch.zeros(0, 0, dtype=torch.float64))
         self.register_buffer("truncated", torch.tensor(False))
 
     def begin(self, parts: Parts, start: Start) -> tuple[Tensor, Tensor]:
@@ -98,27 +97,23 @@ class FieldLoop(FrameLoop):
         analysis, linear = (synthesis * basis.weights).T, self.linear(parts.bottleneck)
         fluent, truncated = link is not None and bool(link.fluent), bool(self.truncated)
 
-        trim = None
-        if link is not None and not law:
+        if link is not None and not fluent:
             miss = link.gain[0, 0] + 1e-30
-            trim = (
-                self.trim
-                * (TRIM * miss / len(self.trim) ** 0.5 / basis.strength.maximum(miss))[:, None]
-            )
+            pace = TRIM * miss / max(len(self.trim), 16) / basis.strength.maximum(miss)
+            trim = self.trim * pace[:, None]
 
-        def free(state: Tensor, held: Tensor, index: int, trim: Tensor | None = None) -> Tensor:
+        def free(state: Tensor, held: Tensor, index: int) -> Tensor:
             now = state @ analysis
-            change = linear(now, held, index).sub(now, alpha=fade)
-            return state.addmm(
-                change if trim is None else change.addmm(now, trim), synthesis, beta=fade
-            )
+            return state.addmm(linear(now, held, index).sub(now, alpha=fade), synthesis, beta=fade)
 
         def forced(state: Tensor, held: Tensor, index: int) -> Tensor:
             if link is not None and fluent:
                 following = link.predict(basis, state, parts.bottleneck.step)
             else:
-                following = law(state, held) if law else free(state, held, index, trim)
-                following = following if link is None else following + link.push(basis, state)
+                following = law(state, held) if law else free(state, held, index)
+                if link is not None:
+                    following = following + link.push(basis, state)
+                    following = following.addmm(state @ analysis @ trim, synthesis)
             return following @ analysis @ synthesis if truncated else following
 
         return free, forced

@@ -42,6 +42,9 @@ PROBE_STEPS = 200
 NO_GAIN = 0.95
 # Full training gains about this much on a probe.
 WITHIN_REACH = 5
+# The share of training that is on single steps. Modes in a latent, and a host on top of a law,
+# get single steps right early, and go wrong in how their errors add up.
+MOSTLY_SINGLE, MOSTLY_ROLLOUTS = 0.9, 0.4
 INTERVALS = 2**62, 32, 16, 8, 4, 2, 1
 
 
@@ -174,7 +177,10 @@ class Chooser:
         host.load_state_dict(weights)
         if self.form == "default" and score > WITHIN_REACH * limit:
             return way
-        return self._trained(way, steps - PROBE_STEPS * len(ways))
+        steps -= PROBE_STEPS * len(ways)
+        if way is ways[-1]:
+            return self._trained(way, steps)
+        return self._trained(way, 2 * steps // 3, MOSTLY_ROLLOUTS)
 
     def _coupled(self, state: State, trials: list[Trial]) -> list[ModalModel]:
         """The couplings that are found by the time that one leaves only noise, the best first."""
@@ -222,12 +228,12 @@ class Chooser:
             return model
         if not _site_loop(model).leads and (early := (steps or DEFAULT_STEPS) // 4):
             # Once the host can encode, a direct fit finds its poles better than descent does.
-            model = self._trained(model, steps=early)
+            model = self._trained(model, early, MOSTLY_ROLLOUTS)
             model, steps = (
                 with_site(state, adapter, site, self.count, model),
                 (steps or DEFAULT_STEPS) - early,
             )
-        model, scores = self._trained(model, steps=steps), {}
+        model, scores = self._trained(model, steps, MOSTLY_ROLLOUTS), {}
         trial = Trial(split(self.data)[1], model.basis)
         for interval in INTERVALS:
             _site_loop(model).interval.fill_(interval)
@@ -239,13 +245,15 @@ class Chooser:
         model.verdict = Verdict(reason, trial.columns(model=model))
         return model
 
-    def _trained(self, model: ModalModel, steps: int | None = None) -> ModalModel:
+    def _trained(
+        self, model: ModalModel, steps: int | None = None, single: float = MOSTLY_SINGLE
+    ) -> ModalModel:
         if self.steps == 0 or self.interrupted:
             return model
         from modegraft.training.fit import train
 
         steps = steps or self.steps or DEFAULT_STEPS
-        trial, self.interrupted = train(model, self.data, steps, self.seed, self.trainer)
+        trial, self.interrupted = train(model, self.data, steps, self.seed, self.trainer, single)
         model.verdict.errors = trial.columns(model=model)
         return model
 

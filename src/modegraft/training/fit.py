@@ -34,7 +34,6 @@ MAX_RANKED_VALUES = 2_000_000
 LEARNING_RATE = 1e-2
 FLUENT_LEARNING_RATE = 3e-4
 FORCED_WINDOW = 5
-SINGLE_STEPS = 0.9
 FREE_WINDOW = 128
 VALIDATE_EVERY = 200
 VALIDATION_VALUES = 200_000
@@ -112,10 +111,12 @@ def train(
     steps: int,
     seed: int,
     options: Mapping[str, Any],
+    single: float,
 ) -> tuple[Trial, bool]:
     """Train for at most ``steps``, and leave the model with its best weights on held-out data.
 
-    ``options`` are the Trainer's.
+    ``options`` are the Trainer's. In a closed loop, the share ``single`` of the steps is on single
+    steps, which are cheap and get most of the way. Rollouts then teach it to recover.
 
     Returns:
         The held-out trial, and whether the user interrupted.
@@ -135,8 +136,6 @@ def train(
             Trial(rest, model.basis, k, FREE_WINDOW, exact=encoder is not None) for k in contexts
         ]
     else:
-        # Single steps are cheap and get most of the way; rollouts then teach it to recover.
-        single = 0.4 if isinstance(model.loop, SiteLoop) else SINGLE_STEPS
         lengths = [2 if k < single * n else FORCED_WINDOW for n in cycles for k in range(n)]
         trials = [Trial(rest, model.basis, horizon=16, values=VALIDATION_VALUES)]
     if isinstance(model.loop, SiteLoop):
