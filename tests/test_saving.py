@@ -148,6 +148,7 @@ def test_scipy_simulates_the_exported_state_space(channels):
         fitted("polynomial")[0].state_space()
 
 
+@pytest.mark.filterwarnings("error:No complete tensor")
 @pytest.mark.parametrize("kind", ["free", "forced", "polynomial", "hidden", "law"])
 def test_torch_export_gives_the_forecast(kind, tmp_path):
     model, start, inputs = fitted(kind)

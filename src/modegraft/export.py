@@ -62,6 +62,9 @@ class _Program(nn.Module):
         )
         self.model.requires_grad_(False)
         self.model.record = None
+        # torch.export.save can fail on a view, such as an empty slice.
+        for tensor in *self.model.parameters(), *self.model.buffers():
+            tensor.data = tensor.clone(memory_format=torch.contiguous_format)
         # The tracer cannot branch on a tensor.
         for module in self.model.modules():
             for name in {"lifetime", "fade", "truncated"} & dict(module.named_buffers()).keys():
