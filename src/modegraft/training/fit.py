@@ -155,9 +155,11 @@ def train(
         try:
             trainer.fit(task.train(), batches)
         except BaseException as error:
-            model.load_state_dict(task.best_state)
             # Lightning answers Ctrl-C by exiting.
-            if not (interrupted := isinstance(error.__context__ or error, KeyboardInterrupt)):
+            if interrupted := isinstance(error.__context__ or error, KeyboardInterrupt):
+                task.to(device).validate()
+            model.load_state_dict(task.best_state)
+            if not interrupted:
                 raise
         finally:
             model.to(device).zero_grad()
