@@ -59,7 +59,7 @@ class Reader:
             times = as_times(self.labels.clock(t))
         forcing = read_inputs(inputs, self.channels, len(times), len(given))
         if self.stepwise:
-            given = [_without_blank_end(frames) for frames in given]
+            given = [_without_blank_end(one) if one.shape[0] > 1 else one for one in given]
         ticks, order, groups = ((times - times[0]) / self.step)[None].to(device), [], []
         for length in sorted({len(frames) for frames in given}):
             members = [i for i, frames in enumerate(given) if len(frames) == length]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fft
 
 from modegraft.coupling.library import candidates, chosen
-from modegraft.coupling.local import Law, LawStep, Products, multiplier, wavenumbers
+from modegraft.coupling.local import Law, LawStep
 from modegraft.coupling.marquardt import Solver, damped, descend, misfit, octaves
+from modegraft.coupling.terms import Products, Spectral, multiplier, wavenumbers
 from modegraft.data.windows import Batch, Windows
 
 ROUNDS = 5
@@ -67,9 +68,10 @@ class Discovery:
                 break
         return best
 
-    def step(self, law: Law) -> LawStep:
+    def step(self, law: Law) -> Spectral:
         """What steps ``law``."""
-        return LawStep(law, (self.channels, *self.space), self.quiet)
+        step = LawStep(law, (self.channels, *self.space), self.quiet)
+        return step.function(self.pairs.inputs.shape[2])
 
     def _windows(self, windows: Windows, steps: int, values: int) -> Batch:
         steps = min(steps, windows.longest - 1, max(values // self.size // 4, 2))
@@ -112,7 +114,8 @@ class Discovery:
         library = list(dict.fromkeys(library + [term._replace(channel=0) for term in law.terms]))
         products, waves = Products(library, self.space), wavenumbers(self.space)
         # The trapezoidal rule has no bias from noise, and holds for stiff terms.
-        now, later = (products(s * clarity, inputs) for s in spectra.unbind(1))
+        evaluate = products.function(self.channels, inputs.shape[1])
+        now, later = (evaluate(s * clarity, inputs) for s in spectra.unbind(1))
         values = (now + later) / 2
         rows = [products.rows.index(term.factors) for term in library]
         columns = values[:, rows] * torch.stack([multiplier(t.operator, waves) for t in library])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, fft
@@ -10,6 +10,8 @@ from torch import Tensor, fft
 from modegraft.coupling.local import Law, LawStep
 from modegraft.data.lattice import Lattice, Mirror
 from modegraft.modal.precision import Precise
+
+Transform = Callable[[Tensor], Tensor]
 
 
 class Periodic(Precise):
@@ -41,20 +43,28 @@ class Periodic(Precise):
             fields = mirror.extend(fields, axis, len(self.axes)) if mirror else fields
         return fields
 
-    def spectrum(self, standard: Tensor) -> Tensor:
-        """The Fourier transform of those fields."""
-        return fft.rfftn(self(standard), dim=self.axes)
+    def transforms(self) -> tuple[Transform, Transform]:
+        """From standardized frames to the spectra of their fields, and back."""
+        lattice, offset, gain, axes = self.lattice, self.offset, self.gain, self.axes
+        period, shape = self.shape[1:], (-1, *self.shape)
+        shrink, shift = 1 / gain, -offset / gain
+        crop = (..., *map(slice, lattice.space))
+        # Most frames are laid out as their fields are, and need only another shape.
+        same = not any(self.mirrors) and lattice.before == self.shape[0]
 
-    def standard(self, spectrum: Tensor) -> Tensor:
-        """The inverse of ``spectrum``."""
-        fields = fft.irfftn(spectrum, self.shape[1:], self.axes)
-        if any(self.mirrors):
-            fields = fields[(..., *map(slice, self.lattice.space))]
-        return (self.lattice.flat(fields) - self.offset) / self.gain
+        def spectrum(standard: Tensor) -> Tensor:
+            fields = offset.addcmul(gain, standard).reshape(shape) if same else self(standard)
+            return fft.rfftn(fields, None, axes)
+
+        def standard(spectrum: Tensor) -> Tensor:
+            fields = fft.irfftn(spectrum, period, axes)
+            return shift.addcmul(shrink, fields.flatten(1) if same else lattice.flat(fields[crop]))
+
+        return spectrum, standard
 
 
 class FieldLaw(Precise):
-    """Steps ``(batch, entries)`` by a law.
+    """A law of standardized frames.
 
     Args:
         periodic: The fields that it acts on.
@@ -76,15 +86,18 @@ class FieldLaw(Precise):
         for name, value in ("quiet", quiet), ("noise", noise), ("clarity", clarity):
             self.register_buffer(name, value)
 
-    def forward(self, standard: Tensor, inputs: Tensor) -> Tensor:
-        return self.periodic.standard(self.step(self.periodic.spectrum(standard), inputs))
+    def function(self, inputs: int) -> Callable[[Tensor, Tensor], Tensor]:
+        """The step of ``(batch, entries)``, with ``(batch, inputs)`` held."""
+        (forth, back), step = self.periodic.transforms(), self.step.function(inputs)
+        return lambda standard, held: back(step(forth(standard), held))
 
     def denoised(self, standard: Tensor) -> Tensor:
         """Frames that are as noisy as the data was, filtered. Others pass as they are."""
-        spectrum = self.periodic.spectrum(standard)
+        forth, back = self.periodic.transforms()
+        spectrum = forth(standard)
         power = (spectrum.detach().abs().square() * self.quiet).sum(
             self.periodic.axes, keepdim=True
         )
         ratio = power / (self.noise * self.quiet.sum()).clamp(min=1e-300)
         alike = (2 * ratio).minimum(4 / ratio).clamp(max=1)
-        return self.periodic.standard(spectrum * (1 - alike * (1 - self.clarity)))
+        return back(spectrum * (1 - alike * (1 - self.clarity)))

@@ -6,7 +6,7 @@ from itertools import combinations_with_replacement, product
 import torch
 from torch import Tensor
 
-from modegraft.coupling.local import Factor, Operator, Term, identity
+from modegraft.coupling.terms import Factor, Operator, Term, identity
 
 SLOW_WAVES = {1: 4, 2: 2, 3: 1}
 

@@ -35,15 +35,10 @@ def is_product(factors: Tensor) -> Tensor:
 
 def terms(factors: Tensor, state: Tensor, inputs: Tensor) -> Tensor:
     """The value of each of ``monomials``: ``(..., terms)``."""
-    rows, held = state.flatten(0, -2), inputs.flatten(0, -2)
-    values = gathered(rows, held, factors.T.flatten()).view(*factors.T.shape, -1).prod(0)
-    return values.T.unflatten(0, state.shape[:-1])
-
-
-def gathered(state: Tensor, inputs: Tensor, index: Tensor) -> Tensor:
-    """[1, state, inputs] at ``index``, with the batch last so that whole rows are copied."""
-    variables = torch.cat([state, inputs], dim=1) if inputs.shape[1] else state
-    return pad(variables.T, (0, 0, 1, 0), value=1.0).index_select(0, index)
+    variables = (torch.cat([state, inputs], dim=-1) if inputs.shape[-1] else state).flatten(0, -2)
+    # With the batch last, whole rows are copied.
+    picked = pad(variables.T, (0, 0, 1, 0), value=1.0).index_select(0, factors.T.flatten())
+    return picked.view(*factors.T.shape, -1).prod(0).T.unflatten(0, state.shape[:-1])
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from modegraft.coupling.hidden import CONTEXT
-from modegraft.coupling.polynomial import PolynomialMap, gathered
+from modegraft.coupling.polynomial import PolynomialMap, terms
 from modegraft.coupling.shooting import encode
 from modegraft.modal.bottleneck import ModalBottleneck
 from modegraft.modal.precision import Precise
 from modegraft.motion.base import Parts, Start, largest_inputs, leaning, norms
 from modegraft.motion.loop import ON_GRID, ClosedLoop, Step, held_inputs, interpolated
+
+# Up to this size, a matrix picks the factors sooner than indexing does.
+FEW = 12
 
 
 class Polynomial(Precise):
@@ -24,12 +27,20 @@ class Polynomial(Precise):
         self.register_buffer("factors", factors)
         self.register_buffer("weights", weights)
 
-    def step(self) -> Step:
+    def step(self, channels: int) -> Step:
         """As a plain function with as few calls as can be, for long rollouts."""
-        shape, index, weights = self.factors.T.shape, self.factors.T.flatten(), self.weights
+        factors, weights = self.factors, self.weights
+        if weights.shape[1] > FEW:
+            return lambda state, held, _: terms(factors, state, held) @ weights
+        numbers = torch.arange(1 + weights.shape[1] + channels, device=factors.device)
+        picks = (numbers[:, None] == factors.T.flatten()).to(weights)
+        constant, by_state, by_input = picks.tensor_split([1, 1 + weights.shape[1]])
+        shape = -1, *factors.T.shape
 
         def stepped(state: Tensor, held: Tensor, _: int) -> Tensor:
-            return gathered(state, held, index).view(*shape, -1).prod(0).T @ weights
+            picked = constant.addmm(state, by_state)
+            picked = picked.addmm(held, by_input) if channels else picked
+            return picked.view(shape).prod(1).mm(weights)
 
         return stepped
 
@@ -46,7 +57,7 @@ class AmplitudeLoop(ClosedLoop):
         return coefficients[:, :-1], coefficients[:, -1]
 
     def steps(self, parts: Parts) -> tuple[Step, Step]:
-        return self.linear(parts.bottleneck), self.coupling.step()
+        return self.linear(parts.bottleneck), self.coupling.step(len(parts.bottleneck.input_mean))
 
     def bound(self, parts: Parts, start: Start) -> Tensor:
         """A frame is an affine function of the state, which stays in its ball, and the inputs."""

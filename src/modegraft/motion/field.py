@@ -92,9 +92,9 @@ class FieldLoop(FrameLoop):
         return frames[:, :-1], law.denoised(frames[:, -1]) if law else frames[:, -1]
 
     def steps(self, parts: Parts) -> tuple[Step, Step]:
-        basis, link, law = parts.basis, parts.link, self.coupling
-        synthesis, fade = basis.table.double().T, float(self.fade)
-        analysis, linear = (synthesis * basis.weights).T, self.linear(parts.bottleneck)
+        basis, link = parts.basis, parts.link
+        law = self.coupling and self.coupling.function(len(parts.bottleneck.input_mean))
+        linear, fade = self.linear(parts.bottleneck), float(self.fade)
         fluent, truncated = link is not None and bool(link.fluent), bool(self.truncated)
 
         if link is not None and not fluent:
@@ -103,8 +103,8 @@ class FieldLoop(FrameLoop):
             trim = self.trim * pace[:, None]
 
         def free(state: Tensor, held: Tensor, index: int) -> Tensor:
-            now = state @ analysis
-            return state.addmm(linear(now, held, index).sub(now, alpha=fade), synthesis, beta=fade)
+            now = basis.project(state)
+            return fade * state + basis.flat(linear(now, held, index).sub(now, alpha=fade))
 
         def forced(state: Tensor, held: Tensor, index: int) -> Tensor:
             if link is not None and fluent:
@@ -113,8 +113,8 @@ class FieldLoop(FrameLoop):
                 following = law(state, held) if law else free(state, held, index)
                 if link is not None:
                     following = following + link.push(basis, state)
-                    following = following.addmm(state @ analysis @ trim, synthesis)
-            return following @ analysis @ synthesis if truncated else following
+                    following = following + basis.flat(basis.project(state) @ trim)
+            return basis.flat(basis.project(following)).double() if truncated else following
 
         return free, forced
 

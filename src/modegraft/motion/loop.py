@@ -87,14 +87,14 @@ class ClosedLoop(Motion):
 
     def linear(self, bottleneck: ModalBottleneck) -> Step:
         """The exact step of the poles, on the bottleneck's features."""
-        poles, mixing = bottleneck.poles(), bottleneck.mixing
-        matrix = (to_real((mixing * poles.exp()).conj()) @ self.inverse).T
-        constant = bottleneck.offset - bottleneck.offset @ matrix
+        poles, mixing, offset = bottleneck.poles(), bottleneck.mixing, bottleneck.offset
+        # Their product would cost more than a short forecast does.
+        inward, onward = self.inverse.T, to_real((mixing * poles.exp()).conj()).T
         if not len(bottleneck.gain_parts):
-            return lambda state, held, index: torch.addmm(constant, state, matrix)
+            return lambda state, held, index: offset.addmm((state - offset) @ inward, onward)
         built = to_complex(bottleneck.gain_parts) * held_response(poles, self.radius.new_ones(()))
         gains = to_real(built) @ to_real(mixing.conj()).T
-        return lambda state, held, index: torch.addmm(constant, state, matrix) + held @ gains
+        return lambda state, held, index: offset + (state - offset) @ inward @ onward + held @ gains
 
     def courses(self, parts: Parts, start: Start, most: int | None = None) -> Iterator[Tensor]:
         """The forcing acts at whole steps, so one time's value does not depend on the others."""

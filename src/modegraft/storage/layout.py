@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from modegraft.adapter import AdapterOptions
 from modegraft.building.hosted import with_signature
 from modegraft.coupling.field import FieldLaw, Periodic
-from modegraft.coupling.local import Factor, Law, Operator, Term
+from modegraft.coupling.local import Law
+from modegraft.coupling.terms import Factor, Operator, Term
 from modegraft.data.grid import Grid
 from modegraft.data.labels import Labels
 from modegraft.data.lattice import Lattice, Mirror
