@@ -80,6 +80,9 @@ def animate_mode(
     axes = figure.add_subplot(projection=scene.projection)
     axes.set_title(title)
     redraw = scene.draw(axes, values.real, limit)
+    # Laying out every frame anew takes most of the time.
+    figure.draw_without_rendering()
+    figure.set_layout_engine(None)
 
     def show(frame: int) -> list:
         redraw((values * np.exp(1j * math.tau * frame / FRAMES)).real)
