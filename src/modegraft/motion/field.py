@@ -102,18 +102,21 @@ class FieldLoop(FrameLoop):
             pace = TRIM * miss / max(len(self.trim), 16) / basis.strength.maximum(miss)
             trim = self.trim * pace[:, None]
 
-        def free(state: Tensor, held: Tensor, index: int) -> Tensor:
+        def free(state: Tensor, held: Tensor, index: int, trim: Tensor | None = None) -> Tensor:
             now = basis.project(state)
-            return fade * state + basis.flat(linear(now, held, index).sub(now, alpha=fade))
+            change = linear(now, held, index).sub(now, alpha=fade)
+            return fade * state + basis.flat(change if trim is None else change.addmm(now, trim))
 
         def forced(state: Tensor, held: Tensor, index: int) -> Tensor:
-            if link is not None and fluent:
-                following = link.predict(basis, state, parts.bottleneck.step)
-            else:
+            if link is None:
                 following = law(state, held) if law else free(state, held, index)
-                if link is not None:
-                    following = following + link.push(basis, state)
-                    following = following + basis.flat(basis.project(state) @ trim)
+            elif fluent:
+                following = link.predict(basis, state, parts.bottleneck.step)
+            elif law:
+                trimmed = basis.flat(basis.project(state) @ trim)
+                following = law(state, held) + trimmed + link.push(basis, state)
+            else:
+                following = free(state, held, index, trim) + link.push(basis, state)
             return basis.flat(basis.project(following)).double() if truncated else following
 
         return free, forced
