@@ -1,8 +1,9 @@
-"""Data that is too large to copy gives the same fit, whatever holds it."""
+"""Data that is too large to copy, or too long to search often, gives the same fit."""
 
 import numpy as np
 import pytest
 import torch
+from scipy.signal import lfilter
 
 import modegraft as mg
 from modegraft.data import arrays, rows
@@ -65,3 +66,20 @@ def test_moments_match_numpy_in_tiny_units(values):
     whole = torch.cat(parts).double()
     torch.testing.assert_close(mean, whole.mean(0), atol=0, rtol=1e-6)
     torch.testing.assert_close(spread, whole.std(0), atol=0, rtol=1e-4)
+
+
+def test_a_long_record_shows_a_faint_mode_that_its_opening_does_not():
+    rng, t = np.random.default_rng(0), np.arange(16_000.0)
+    waves = np.c_[np.exp(-t / 900) * np.sin(0.2 * t), 0.005 * np.sin(1.3 * t)]
+    noise = lfilter([0.05], [1, -0.6], rng.normal(size=(len(t), 2)), axis=0)
+    values = waves @ [[1, 0.5], [1, -1]] + noise
+    opening, whole = (2 * np.pi * mg.fit(values[:n], t[:n]).modes().frequency for n in (4000, None))
+    assert opening.tolist() == pytest.approx([0.2], abs=1e-4)
+    assert whole.tolist() == pytest.approx([0.2, 1.3], abs=1e-4)
+
+
+def test_a_long_record_is_searched_whole_if_its_opening_does_not_explain_the_rest():
+    rng, t = np.random.default_rng(0), np.arange(16_000.0)
+    values = np.sin(0.2 * t) + np.sin(2e-4 * t) + lfilter([0.3], [1, -0.3], rng.normal(size=len(t)))
+    found = 2 * np.pi * mg.fit(values, t).modes().frequency
+    assert found.tolist() == pytest.approx([2e-4, 0.2], rel=0.1)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from modegraft.errors import InputError
 from modegraft.modal.assessment import FALSE_ALARMS, assess, chance_gain
 from modegraft.modal.drift import MIN_MEMORY, noise_memory
 from modegraft.modal.growth import grows, refuse_growth
@@ -30,6 +31,7 @@ LAX_ALARMS = 0.2
 LARGE_SHARE = 0.08
 MANY_SEQUENCES = 5
 GUESS_SHARE = 0.05
+LONG_RECORD = 12_000
 
 
 def identify(series: Series, count: int | None = None) -> Fit:
@@ -42,6 +44,8 @@ def identify(series: Series, count: int | None = None) -> Fit:
         return _rejoined(identify(bursts, count), series)
     if (plain := _at_once(series, count)) is not None:
         return plain
+    if (early := _from_opening(series, count)) is not None:
+        return early
     # Poles may grow during the search, or stable ones would imitate growth by cancelling.
     min_decay = -MAX_GROWTH / series.span
     fit = _searched(reweighed(solve_shapes(series, Modes.none(series))), min_decay, count)
@@ -81,9 +85,40 @@ def _at_once(series: Series, count: int | None) -> Fit | None:
         (fit.removal_costs() > PLAIN_MARGIN * fit.modes.noise * chance_gain(fit)).all()
         and noise_memory(series, fit.residual) < 3 / fit.residual.numel() ** 0.5 + 1 / length
         and (local_noise(fit, NEAR_BAND)[0] < 3 * fit.modes.noise).all()
-        and (len(fit.modes) == count or not len(peak_modes(fit)))
+        and (len(fit.modes) == count or _with_peaks(fit, len(fit.modes) + 1) is None)
     )
     return fit if plain else None
+
+
+def _from_opening(series: Series, count: int | None) -> Fit | None:
+    """The modes of a long record's first quarter, if they explain the rest as well."""
+    if (length := series.values.shape[1]) < LONG_RECORD:
+        return None
+    try:
+        early = identify(series.opening(length // 4), count)
+    except InputError:
+        return None
+    series = replace(series, memory=early.series.memory)
+    fit = reweighed(refine(series, early.modes, STABLE, iterations=10))
+    if not len(fit.modes) or fit.modes.noise > 1.1 * early.modes.noise:
+        return None
+    # A faint mode that lasts may stand out in the whole record alone.
+    for _ in range(SEARCHES):
+        room = (_most_states(series, count) - fit.modes.states) // 2
+        room = room if count is None else min(room, count - len(fit.modes))
+        if room < 1 or (more := _with_peaks(fit, len(fit.modes) + room)) is None:
+            break
+        fit = reweighed(refine(series, more, STABLE, iterations=10))
+    return reweighed(merged(fit))
+
+
+def _with_peaks(fit: Fit, most: int) -> Modes | None:
+    """Up to ``most`` modes, if peaks in the residual are worth any. Noise often has lesser ones."""
+    if not len(peaks := peak_modes(fit)):
+        return None
+    trial = refine(fit.series, fit.modes + peaks, STABLE, iterations=3)
+    kept = trial.sifted(_limits(trial), most)
+    return trial.modes[kept] if len(kept) > len(fit.modes) else None
 
 
 def _most_states(series: Series, count: int | None) -> int:

@@ -9,6 +9,7 @@ from modegraft.data.rows import Rows
 from modegraft.modal.basis import Basis
 
 ALWAYS_KEPT = 8
+LONG_RECORD = 128
 NOISE_FRAMES = 256
 MANY_SENSORS = 1024
 FIRST_SKETCH = 24
@@ -65,7 +66,9 @@ def principal_basis(
             or (strength[signal] > 5 * tail[-1]).all()
         ):
             break
-    signal[:ALWAYS_KEPT] = strength[:ALWAYS_KEPT] > tolerance * strength[0]
+    # Among far more entries than frames, noise's strongest directions are loud and hide nothing.
+    kept = 1 if rows.shape[1] > 2 * len(rows) >= 2 * LONG_RECORD else ALWAYS_KEPT
+    signal[:kept] = strength[:kept] > tolerance * strength[0]
     rank = min(int(signal.nonzero().max()) + 1, most)
     mean, typical = rows.moments.mean.to(rows.dtype), strength[:rank] / len(rows) ** 0.5
     basis = Basis(frame, grid, mean, scale, weights, table @ turn[:rank].T, typical)

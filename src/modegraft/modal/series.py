@@ -42,6 +42,12 @@ class Series:
         """Other values at the same times, with white noise."""
         return replace(self, values=padded(rows, self.valid), memory=0.0)
 
+    def opening(self, length: int) -> Series:
+        """The first ``length`` frames of each sequence."""
+        whole = self.values, self.ticks, self.valid, self.inputs
+        values, ticks, valid, inputs = (part[:, :length] for part in whole)
+        return replace(self, values=values, ticks=ticks, valid=valid, inputs=inputs)
+
     def at(self, ticks: Tensor) -> Series:
         """The same values at other ticks ``(frames,)``, counted from each sequence's first."""
         ticks = padded(ticks[:, None], self.valid)[..., 0]
@@ -94,7 +100,10 @@ class Series:
         if not self.memory:
             return rows
         carried = self._carried
-        return (rows - carried * rows.roll(1, 0)) * ((1 - self.memory**2) / (1 - carried**2)).sqrt()
+        scale = ((1 - self.memory**2) / (1 - carried**2)).sqrt()
+        white = rows * scale
+        white[1:].addcmul_(rows[:-1], (carried * scale)[1:], value=-1)
+        return white
 
     def split_static(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Regress whitened ``(frames, any)`` on ``static``: the coefficients, and what is left."""
