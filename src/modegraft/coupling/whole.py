@@ -29,6 +29,8 @@ LONG_RUN = 300
 # These are in the logarithm of the mean square error.
 ESCAPE_COST = 10
 CLEAR_GAIN = 0.1
+CLOSE = 0.75
+MARGIN_COST = 1
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,10 @@ def fit_whole(train: Windows, held_out: Windows, every: Windows) -> PolynomialMa
             break
     if not (found := [one for one in found if judge.accuracy(one.step) < limit]):
         return None
-    # More terms extrapolate worse, so they must earn their place.
-    best = min(found, key=lambda one: one.error + math.log(len(one.step.factors)) / 2)
-    # Without all the linear terms among the unknowns, little could be gained.
-    if refined_terms(best.step) > 2 * size:
-        best = _polished(best, train, judge)
+    # A regression understates what more terms gain on rollouts, so a close second is refined too.
+    first, *others = sorted(found, key=_merit)
+    close = [one for one in others[:1] if _merit(one) < _merit(first) + CLOSE]
+    best = min((_polished(one, train, judge) for one in (first, *close)), key=_merit)
     if not best.length:
         return best.step
     steps = refined(best.step, _rollouts(every, best.step, best.length), best.prior)
@@ -98,6 +99,11 @@ def fit_whole(train: Windows, held_out: Windows, every: Windows) -> PolynomialMa
 
 def _error(candidate: Candidate) -> float:
     return candidate.error
+
+
+def _merit(candidate: Candidate) -> float:
+    """More terms extrapolate worse, so they must earn their place. Less is better."""
+    return candidate.error + math.log(len(candidate.step.factors)) / 2
 
 
 def _libraries(size: int, channels: int, samples: int) -> Iterator[Tensor]:
@@ -145,18 +151,27 @@ def _regressions(factors: Tensor, pairs: Batch) -> Iterator[tuple[PolynomialMap,
 
 
 def _regressed(factors: Tensor, pairs: Batch, judge: Judge, limit: float) -> Candidate:
-    """The best regression, with no more jitter than it needs."""
+    """The best regression, with little more jitter than it needs."""
     found: list[Candidate] = []
-    for step, prior in _regressions(factors, pairs):
+    regressions = _regressions(factors, pairs)
+    for step, prior in regressions:
         accuracy, escapes = judge.accuracy(step), judge.escapes(step)
         found.append(Candidate(step, accuracy + escapes, prior))
         if not escapes or accuracy > limit:
             break
-    return min(found, key=_error)
+    best = min(found, key=_error)
+    # A step that only just stays on the data still magnifies its own errors.
+    for step, prior in islice(regressions, len(found) > 1 and not escapes):
+        if (error := judge.accuracy(step) + judge.escapes(step)) < best.error + MARGIN_COST:
+            best = Candidate(step, error, prior)
+    return best
 
 
 def _polished(best: Candidate, train: Windows, judge: Judge) -> Candidate:
     """Refine on ever longer rollouts, for as long as that helps on the held-out ones."""
+    # Without all the linear terms among the unknowns, little could be gained.
+    if refined_terms(best.step) <= 2 * best.step.weights.shape[1]:
+        return best
     for length in sorted({min(n, train.longest - 1) for n in (8, HORIZON)}):
         idle = 0
         for step in refined(best.step, _rollouts(train, best.step, length), best.prior):
