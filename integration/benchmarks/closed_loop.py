@@ -26,7 +26,7 @@ CACHE = Path(__file__).parents[2] / ".benchmarks" / "closed_loop.jsonl"
 TUNING_SEED = 100
 SEEDS = range(200, 205)
 # CPU seconds for each baseline: no less than fit takes, and at least 20.
-SECONDS = dict.fromkeys(SYSTEMS, 20) | {"coarse_burgers": 40}
+SECONDS = dict.fromkeys(SYSTEMS, 20) | {"coarse_burgers": 60}
 LARGE_STEPS = 10_000
 METHODS = "modegraft", *HOSTS, "BOPDMD"
 

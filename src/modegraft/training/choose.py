@@ -28,6 +28,7 @@ from modegraft.motion.field import FieldLoop
 from modegraft.motion.site import SiteLoop
 from modegraft.taps import Tap
 from modegraft.training.errors import EXACT, Trial, mean_score
+from modegraft.training.symmetry import Symmetry, find_symmetry
 from modegraft.verdict import Columns, Verdict
 
 Form = Literal["default", "free", "coupling", "host", "reference"]
@@ -143,7 +144,7 @@ class Chooser:
             given, reason = copy.deepcopy(hosted.state_dict()), cheap.choice
             laws = [one.loop.coupling for one in coupled if isinstance(one.loop, FieldLoop)]
             ways = [with_forcing(state, adapter, law) for law in laws[:1] if own is None] + [hosted]
-            best = self._best_hosted(ways, trial, cheap)
+            best = self._best_hosted(ways, state, trial, cheap)
             if (model := self._chosen([trial], cheap, [best], BETTER)) is cheap:
                 cheap.verdict.reason = (
                     f"{reason} The host in the loop gains too little: "
@@ -155,7 +156,9 @@ class Chooser:
             model.verdict.errors["host"] = own
         return with_signature(model, adapter)
 
-    def _best_hosted(self, ways: list[ModalModel], trial: Trial, rival: ModalModel) -> ModalModel:
+    def _best_hosted(
+        self, ways: list[ModalModel], state: State, trial: Trial, rival: ModalModel
+    ) -> ModalModel:
         """Train the host briefly on top of a law and on its own, and go on with the better.
 
         It is never put on top of a polynomial, whose many terms it would have to undo.
@@ -180,7 +183,7 @@ class Chooser:
         steps -= PROBE_STEPS * len(ways)
         if way is ways[-1]:
             return self._trained(way, steps)
-        return self._trained(way, 2 * steps // 3, MOSTLY_ROLLOUTS)
+        return self._trained(way, 2 * steps // 3, MOSTLY_ROLLOUTS, find_symmetry(way, state))
 
     def _coupled(self, state: State, trials: list[Trial]) -> list[ModalModel]:
         """The couplings that are found by the time that one leaves only noise, the best first."""
@@ -246,14 +249,20 @@ class Chooser:
         return model
 
     def _trained(
-        self, model: ModalModel, steps: int | None = None, single: float = MOSTLY_SINGLE
+        self,
+        model: ModalModel,
+        steps: int | None = None,
+        single: float = MOSTLY_SINGLE,
+        symmetry: Symmetry | None = None,
     ) -> ModalModel:
         if self.steps == 0 or self.interrupted:
             return model
         from modegraft.training.fit import train
 
         steps = steps or self.steps or DEFAULT_STEPS
-        trial, self.interrupted = train(model, self.data, steps, self.seed, self.trainer, single)
+        trial, self.interrupted = train(
+            model, self.data, steps, self.seed, self.trainer, single, symmetry
+        )
         model.verdict.errors = trial.columns(model=model)
         return model
 

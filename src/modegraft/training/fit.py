@@ -26,6 +26,7 @@ from modegraft.motion.free import ENCODER_FRAMES
 from modegraft.motion.site import SiteLoop
 from modegraft.taps import evaluating, restoring_modes
 from modegraft.training.errors import HORIZON, Trial, mean_score, start_of
+from modegraft.training.symmetry import Symmetry, with_images
 
 CYCLE_STEPS = 2000
 BATCH_SIZE = 32
@@ -112,11 +113,13 @@ def train(
     seed: int,
     options: Mapping[str, Any],
     single: float,
+    symmetry: Symmetry | None = None,
 ) -> tuple[Trial, bool]:
     """Train for at most ``steps``, and leave the model with its best weights on held-out data.
 
     ``options`` are the Trainer's. In a closed loop, the share ``single`` of the steps is on single
-    steps, which are cheap and get most of the way. Rollouts then teach it to recover.
+    steps, which are cheap and get most of the way. Rollouts then teach it to recover. The images
+    under a ``symmetry`` are trained on too.
 
     Returns:
         The held-out trial, and whether the user interrupted.
@@ -142,7 +145,7 @@ def train(
         model.loop.interval.fill_(FORCED_WINDOW - 1)
     size = min(max(BATCH_VALUES // len(model.basis.mean), 8), BATCH_SIZE)
     task, device, interrupted = Task(model, trials, cycles), model.energy.device, False
-    windows = Windows(most)
+    windows = Windows(with_images(most, symmetry) if symmetry else most)
     starts = windows.starts(trials[-1].known + 1)
     batches = windows.draws(starts, _odds(model, windows, starts), size, lengths, seed)
     with (
