@@ -53,6 +53,21 @@ def test_a_chaotic_attractor_keeps_its_spread():
     assert model.forecast(t, values[:1]).std(0).numpy() == pytest.approx(values.std(0), rel=0.15)
 
 
+def test_every_term_of_a_large_polynomial_learns_from_the_held_out_part():
+    def run(start):
+        frames = [start]
+        for _ in range(5):
+            frames.append(0.9 * frames[-1] - 0.2 * frames[-1] ** 3)
+        return torch.stack(frames, dim=1)
+
+    starts = 2 * torch.rand(410, 3, 3).double() - 1
+    # Only the held-out trajectories, and the test's, have a last value large enough to bend.
+    starts[:400, -1, -1] *= torch.where(torch.arange(400) % 8 == 7, 1, 0.1)
+    values, truth = run(starts[:400]), run(starts[400:])
+    model = mg.fit(list(values + 1e-3 * torch.randn_like(values)), T[:6], form="coupling")
+    assert error(model.forecast(T[:6], list(truth[:, :1])), truth.numpy()) < 0.02
+
+
 def test_a_law_is_the_equation_and_holds_at_other_points():
     model, fine = fitted("law")[0], np.linspace(0, 0.99, 77)
     assert len(model.loop.coupling.law.terms) <= 4

@@ -18,6 +18,7 @@ from modegraft.data.windows import Batch, Windows
 
 DEGREES = 2, 3, 5, 7
 MAX_TERMS = 500
+PAIRS = 6000
 EVIDENCE_ROUNDS = 5
 # Neighbouring steps miss in the same way, so they are worth less than independent ones.
 REDUNDANCY = 3
@@ -72,9 +73,9 @@ class Judge:
 def fit_whole(train: Windows, held_out: Windows, every: Windows) -> PolynomialMap | None:
     """The best step for features within the unit ball, unless it is no better than a linear one.
 
-    ``every`` joins the other two, for a last refinement once all choices are made.
+    ``every`` joins the other two, for a last fit once all choices are made.
     """
-    pairs, judge = train.spread(6000, 2), Judge(held_out)
+    pairs, judge = train.spread(PAIRS, 2), Judge(held_out)
     size, channels = pairs.frames.shape[2], pairs.inputs.shape[2]
     linear = next(_regressions(monomials(size, channels, 0, 1), pairs))[0]
     limit = judge.accuracy(linear) - CLEAR_GAIN
@@ -90,6 +91,10 @@ def fit_whole(train: Windows, held_out: Windows, every: Windows) -> PolynomialMa
     first, *others = sorted(found, key=_merit)
     close = [one for one in others[:1] if _merit(one) < _merit(first) + CLOSE]
     best = min((_polished(one, train, judge) for one in (first, *close)), key=_merit)
+    # The terms that rollouts cannot refine would never learn from the held-out part.
+    if refined_terms(best.step) < len(best.step.factors):
+        anew = _regressed(best.step.factors, every.spread(PAIRS, 2), judge, limit)
+        best = min(replace(anew, length=best.length), best, key=lambda one: judge.escapes(one.step))
     if not best.length:
         return best.step
     steps = refined(best.step, _rollouts(every, best.step, best.length), best.prior)
