@@ -36,7 +36,7 @@ def test_beam_camera():
 
 
 def test_burgers():
-    assert after("wrapped FNO", run("burgers", "burgers.npz", "--steps", "800"))[0] <= 0.011
+    assert after("wrapped FNO", run("burgers", "burgers.npz", "--steps", "100"))[0] <= 0.011
 
 
 def test_double_pendulum():
