@@ -266,3 +266,19 @@ def test_a_wrong_variable_is_an_error(setting, cause, monkeypatch):
     monkeypatch.setenv("MODEGRAFT", setting)
     with pytest.raises(mg.InputError, match=cause):
         run(learner())
+
+
+@pytest.mark.parametrize("ways", [("code", "variable"), ("variable", "code"), ("both", "variable")])
+def test_a_run_resumes_by_the_other_way_of_switching_on(ways, monkeypatch, tmp_path):
+    def fit(way, module, **options):
+        setting = f"observability:weight={WEIGHT},total_steps=36"
+        monkeypatch.setenv("MODEGRAFT", "" if way == "code" else setting)
+        given = [] if way == "variable" else [mg.GraftCallback(weight=WEIGHT, total_steps=36)]
+        return run(module, callbacks=given, **options)
+
+    whole, resumed, path = learner(), learner(), tmp_path / "x.ckpt"
+    fit("code", whole)
+    fit("variable", learner(), max_epochs=1).save_checkpoint(path)
+    fit(ways[0], learner(), checkpoint=path, max_epochs=2).save_checkpoint(path)
+    fit(ways[1], resumed, checkpoint=path)
+    assert same_weights(whole, resumed)

@@ -227,6 +227,41 @@ def test_a_wrapped_operator_answers_at_another_resolution():
         torch.testing.assert_close(wrapped(new[:, 0]), new[:, 1], atol=0.02, rtol=0)
 
 
+def cooling(x, sizes):
+    """The heat equation between walls at 0 and 1, as (trajectory, time, channel, space)."""
+    k = math.pi * torch.arange(1, 4)[:, None, None]
+    return torch.tensordot(sizes, torch.sin(k * x) * (-0.1 * k**2 * T[:, None]).exp(), 1)[
+        :, :, None
+    ]
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0), (0.5, 0.5), (0, 1), (1, 1)])
+def test_another_resolution_keeps_the_walls_where_they_are(low, high, tmp_path):
+    def grid(points):
+        return (torch.arange(points) + low) / (points - 1 + low + high)
+
+    mg.wrap(operator(), list(cooling(grid(24), torch.randn(8, 3))), T).save(tmp_path / "model")
+    wrapped, new = mg.load(tmp_path / "model", operator()), cooling(grid(50), torch.randn(3, 3))
+    torch.testing.assert_close(wrapped(new[:, 0]), new[:, 1], atol=2e-3, rtol=0)
+    if high < 1:
+        with pytest.raises(mg.InputError, match="beyond a wall"):
+            wrapped.forecast(T, new[0, :1], coords=grid(50))
+
+
+def test_nested_grids_share_their_ends():
+    def ramps(points, sizes):
+        x = torch.linspace(0, 1, points)
+        return (sizes * (-T[:, None]).exp() * (2 * x).exp())[:, :, None]
+
+    wrapped, new = (
+        mg.wrap(operator(), list(ramps(17, torch.rand(8, 1, 1))), T),
+        ramps(65, torch.ones(1, 1, 1)),
+    )
+    torch.testing.assert_close(wrapped(new[:, 0]), new[:, 1], atol=2e-3, rtol=0)
+    fine = wrapped.forecast(T, new[0, :1])[..., ::4]
+    torch.testing.assert_close(fine, wrapped.forecast(T, new[0, :1, :, ::4]))
+
+
 def test_neuralops_trainer_resumes_a_wrapped_operator(nonlinear, tmp_path):
     loader = DataLoader([{"x": one[0], "y": one[1]} for one in nonlinear], 10)
 

@@ -72,3 +72,19 @@ def test_saving_and_resuming_gives_the_same_weights(form, tmp_path):
     assert torch.equal(weights(whole), weights(resumed))
     assert graft.regularizer.history()[-1]["step"] == 16
     assert torch.equal(weights(FNO.from_checkpoint(tmp_path, "model")), weights(stopped))
+
+
+def test_a_wrapped_operator_is_its_own_regularizer():
+    values = [torch.stack([frame.roll(shift, 1) for shift in range(6)]) for frame in FRAMES]
+    given, by_hand, plain = (
+        mg.wrap(operator(), values, range(6), site="projection") for _ in range(3)
+    )
+    assert train(given, given, 1)["avg_lasso_loss"] > 0
+    train(plain, None, 1)
+    optimizer = torch.optim.SGD(by_hand.parameters(), 1e-3)
+    for batch in DataLoader(SAMPLES, 4):
+        optimizer.zero_grad()
+        (LpLoss(d=1)(by_hand(batch["x"]), batch["y"]) + 4 * by_hand.penalty()).backward()
+        optimizer.step()
+    assert torch.equal(weights(given), weights(by_hand))
+    assert not torch.equal(weights(given), weights(plain))

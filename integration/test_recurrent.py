@@ -234,3 +234,66 @@ def test_a_wrapped_module_takes_its_own_keyword_and_drops_no_other_argument(valu
     for call in lambda: wrapped(x, x), lambda: wrapped(x, push=x):
         with pytest.raises(mg.InputError, match="frames alone"):
             call()
+
+
+def test_contract_with_dropout():
+    host, x = nn.GRU(3, 5, 2, dropout=0.2), torch.randn(9, 12, 3)
+    check_adapter(host, lambda: host(x)[0])
+
+
+def behind_an_encoder(layer, decoded, stop=None, **options):
+    """The encoder's spread after training to forecast the data or its own output, and the graft."""
+    torch.manual_seed(0)
+    series = two_tone(64, 10, torch.Generator().manual_seed(0))
+    parts = nn.Linear(12, 4), layer(4, 8), nn.Linear(8, 12 if decoded else 4)
+    (encoder, step, head), model = parts, nn.ModuleList(parts)
+    graft = mg.attach(model, total_steps=150, **options)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    for index in range(150):
+        if index == stop:
+            saved = graft.state_dict()
+            graft.remove()
+            graft = mg.attach(model, total_steps=150, **options)
+            graft.load_state_dict(saved)
+        frames, state = series.transpose(0, 1), None
+        z = encoder(frames)
+        if layer is nn.GRUCell:
+            states = torch.stack([state := step(one, state) for one in z[:-1]])
+        else:
+            states = step(z[:-1])[0]
+        optimizer.zero_grad()
+        miss = head(states) - (frames if decoded else z)[1:]
+        (miss.square().mean() + graft.penalty()).backward()
+        optimizer.step()
+    return float(z.detach().flatten(0, 1).std(0).min()), graft
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM, nn.GRUCell])
+def test_an_encoder_that_is_its_own_target_is_kept_from_collapsing(layer):
+    assert behind_an_encoder(layer, False)[0] > 0.1
+
+
+def test_the_report_names_a_collapsed_encoder(tmp_path):
+    spread, graft = behind_an_encoder(nn.GRU, False, monitor=True)
+    assert spread < 0.02
+    assert "The encoder in front" in graft.report(tmp_path / "run.html").read_text("utf-8")
+
+
+def test_an_encoders_terms_resume_and_leave_a_decoded_one_alone():
+    assert behind_an_encoder(nn.GRU, False, stop=40)[0] == behind_an_encoder(nn.GRU, False)[0]
+    graft = behind_an_encoder(nn.GRU, True)[1]
+    assert graft.metrics()["feed_spread_kept"] > 0.5
+    assert graft.metrics()["penalty"] == 0
+
+
+def test_the_state_of_another_site_is_refused(values):
+    model = Forecaster()
+    graft = mg.attach(model, site="head")
+    model(values)
+    graft.penalty()
+    graft.remove()
+    other = mg.attach(model)
+    other.load_state_dict(graft.state_dict())
+    model(values)
+    with pytest.raises(mg.InputError, match="site that was saved"):
+        other.penalty()

@@ -140,3 +140,13 @@ def test_both_methods_train_one_node():
         errors.append(error.item())
     assert errors[-1] < errors[0] / 10
     assert graft.modes().frequency.max() == pytest.approx(0.27, abs=0.04)
+
+
+def test_a_batch_of_solutions_is_not_taken_for_one_trajectory():
+    solution = spirals(8, T_SPAN).transpose(0, 1)
+    with pytest.raises(mg.InputError, match=r"list\(values.unbind\(1\)\)"):
+        mg.fit(solution, T_SPAN, NeuralODE(mlp()))
+    # Rows that the field mixes, or that have places, are one state.
+    for field, coords in (nn.Conv1d(8, 8, 1), None), (mlp(), torch.arange(8)):
+        wrapped = mg.wrap(NeuralODE(field), solution, T_SPAN, coords=coords)
+        assert wrapped.forecast(T_SPAN, solution[:1]).shape == solution.shape

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -19,6 +20,10 @@ def changed(array, index, value):
 BAD_DATA = [
     ({"t": T[:-1]}, "49 entries but values has 50"),
     ({"values": np.stack([VALUES] * 3)}, r"list\(values\)"),
+    ({"values": VALUES.T}, r"values\.T"),
+    ({"values": nn.Linear(6, 6)}, r"order is fit\(values, t, host\)"),
+    ({"values": "run.csv", "t": None}, "modegraft fit run.csv"),
+    ({"values": pd.DataFrame(VALUES).assign(who="me")}, "column 'who'"),
     ({"values": [VALUES, VALUES[:, :3]]}, r"values\[1\] has frames of shape \(3,\)"),
     ({"values": [VALUES, VALUES], "t": [T]}, "1 arrays but values has 2"),
     ({"values": changed(VALUES, (3, 2), np.inf)}, r"infinite at index \(3, 2\)"),

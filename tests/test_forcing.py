@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from closed_loops import duffing
 from scipy import linalg, signal
 
 import modegraft as mg
@@ -82,3 +83,15 @@ def test_a_long_even_response_is_the_step_by_step_one_with_its_gradient():
         for x in (bottleneck(start, t, inputs), stepped)
     ]
     torch.testing.assert_close(*results)
+
+
+def test_a_stable_nonlinear_response_is_not_taken_for_growth():
+    (values, force), t = duffing(3), 0.2 * np.arange(1200)
+    forecast = mg.fit(values, t, inputs=force, form="free").forecast(t, inputs=force)
+    assert np.std(forecast.numpy() - values) < 0.5 * values.std()
+
+
+def test_modes_made_of_noise_do_not_discredit_a_resonance():
+    values, force = duffing(1)
+    table = mg.fit(values, 0.2 * np.arange(1200), inputs=force, form="free").modes()
+    assert table.trusted[table.energy.idxmax()]

@@ -107,9 +107,12 @@ def test_complex_xarray():
 
 def test_a_table_keeps_its_columns_apart():
     table = pd.DataFrame(field(HOURS)[:, 0, :3], DATES, ["a", "b", "c"])
-    for model in mg.fit(table, None), mg.fit(table.reset_index(names="when"), "when"):
+    dated = table.reset_index(names="when")
+    for model in mg.fit(table, None), mg.fit(dated, "when"), mg.fit(dated, dated.when):
         assert model.labels.sensors == ["a", "b", "c"]
         assert np.allclose(model.forecast(DATES, table[["c", "a", "b"]][:2]), table, atol=1e-5)
+        assert np.allclose(model.forecast(DATES, dated[:2]), table, atol=1e-5)
+    assert mg.fit(table.assign(hour=HOURS), HOURS).labels.sensors == ["a", "b", "c"]
 
 
 def test_a_lazy_array_is_not_loaded(tmp_path):

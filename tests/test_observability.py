@@ -228,6 +228,7 @@ def test_the_table_doubts_a_mode_made_of_noise():
     [
         (tones, "No fault", "collapsed"),
         (lambda: torch.ones(8, 5, 3), "has collapsed", "No fault"),
+        (lambda: tones()[:, :1], "no successive states", "No fault"),
         (lambda: tones()[..., [0, 1, 0, 1]], "collapsed onto 2 of 4", "No fault"),
         (
             lambda: tones(128)[..., :2].reshape(2, 64, 6, 2).permute(1, 2, 0, 3),

@@ -158,3 +158,5 @@ def test_torch_export_gives_the_forecast(kind, tmp_path):
     program = torch.export.load(tmp_path / "model.pt2").module()
     expected = model.forecast(clock(model)[:5], list(starts), inputs=inputs[:5] if known else None)
     torch.testing.assert_close(program(starts, *known), expected)
+    single = program(starts.float(), *(one.float() for one in known))
+    torch.testing.assert_close(single[:2], expected[:2], atol=1e-4, rtol=1e-4)

@@ -70,6 +70,11 @@ def test_columns_without_names(read):
         assert (found["values"].to_numpy().tolist(), list(found["t"])) == (VALUES, [0, 2, 4, 6])
 
 
+@pytest.mark.parametrize(("row", "unit"), [("ms,mm,mm", "ms"), ("[s],,", "s"), ("any,b,c", "")])
+def test_a_row_of_units_gives_that_of_the_time(read, row, unit):
+    assert read(f"{HEAD}{row}\n{BODY}")["t"].attrs["units"] == unit
+
+
 def test_a_temperature_is_no_time(read):
     assert list(read(CLEAN.replace("left", "T (K)"))["values"]) == ["T (K)", "right"]
     assert read(CLEAN.replace("time", "T"))["t"].tolist() == [0, 0.5, 1, 1.5]

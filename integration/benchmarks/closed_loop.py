@@ -25,8 +25,8 @@ from modegraft.experiments.comparison import error_by_step
 CACHE = Path(__file__).parents[2] / ".benchmarks" / "closed_loop.jsonl"
 TUNING_SEED = 100
 SEEDS = range(200, 205)
-# CPU seconds for each baseline: no less than fit takes, and at least 20.
-SECONDS = dict.fromkeys(SYSTEMS, 20) | {"coarse_burgers": 60}
+# Each baseline trains for the CPU time that fit took on the same data, or for this if it is more.
+LEAST_SECONDS = 20
 LARGE_STEPS = 10_000
 METHODS = "modegraft", *HOSTS, "BOPDMD"
 
@@ -58,6 +58,8 @@ def measure(name, method, seed, rate):
     if method == "forced":
         return forced.measure(name, seed)
     system, result = load(name, seed), {}
+    if method in HOSTS:
+        seconds = max(run(name, "modegraft", seed)["seconds"], LEAST_SECONDS)
     torch.manual_seed(seed)
     began = time.process_time()
     if method == "modegraft":
@@ -77,7 +79,7 @@ def measure(name, method, seed, rate):
     elif method == "BOPDMD":
         roll = bopdmd(system)
     else:
-        roll = trained_host(system, method, SECONDS[name], rate)
+        roll = trained_host(system, method, seconds, rate)
     result["seconds"] = time.process_time() - began
     errors = error_by_step(roll(system.test[:, 0], system.test.shape[1] - 1), system.test)
     result["errors"] = errors.nan_to_num(1e9).clamp(max=1e9)[1:].tolist()

@@ -35,8 +35,7 @@ class RecurrentAdapter(Adapter):
             else:
                 # The next layer may work in place.
                 states = self._batch_first(output[0])[..., :width].clone()
-                inputs = frames_behind(states, self._batch_first(given))
-                tap.emit(Latents(states, recurrent=True, inputs=inputs))
+                tap.emit(_latents(states, self._batch_first(given)))
 
         tap.after(self.host, read)
 
@@ -90,8 +89,7 @@ class CellAdapter(RecurrentAdapter):
             # A copy, since the next layer may work in place.
             states = torch.stack([hidden if hidden.ndim > 1 else hidden[None]], 1)
             before = lineage.record([*args, *kwargs.values()], hidden, states.detach().squeeze(1))
-            inputs = frames_behind(states, frame.reshape(len(states), 1, -1))
-            tap.emit(Latents(states, before=before, recurrent=True, inputs=inputs))
+            tap.emit(_latents(states, frame.reshape(len(states), 1, -1), before))
 
         tap.after(self.host, read)
 
@@ -110,6 +108,12 @@ class CellAdapter(RecurrentAdapter):
             raise InputError("A wrapped cell takes a tensor of frames, as its host does.")
         frames = input[None] if input.ndim == 1 else input
         return self._state(rollout(frames, None)[:, -1].reshape(input.shape))
+
+
+def _latents(states: Tensor, given: Tensor, before: Tensor | None = None) -> Latents:
+    """States with the ``(batch, time, any)`` that they read, which is data or else learned."""
+    inputs, feed = frames_behind(states, given), given if given.requires_grad else None
+    return Latents(states, before=before, recurrent=True, inputs=inputs, feed=feed)
 
 
 def _continued(rollout: Rollout, frames: Tensor) -> Tensor:
@@ -140,10 +144,7 @@ def _unpacked(output: PackedSequence, given: PackedSequence, width: int) -> list
             for data in (output.data[:, :width], given.data)
         )
         before = output.data.detach()[int(offsets[start - 1]) :][: len(rows), :width]
-        inputs = frames_behind(states, frames)
-        stretches.append(
-            Latents(states, before=before if start else None, recurrent=True, inputs=inputs)
-        )
+        stretches.append(_latents(states, frames, before if start else None))
     # The modes of the input are learned from the first pass.
     return sorted(stretches, key=lambda one: -len(one.states) * (one.states.shape[1] - 1))
 

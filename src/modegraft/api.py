@@ -163,6 +163,11 @@ def _modal(
     processor: Any,
     **options: Any,
 ) -> ModalModel:
+    if isinstance(values, nn.Module) or isinstance(t, nn.Module):
+        raise InputError(
+            "A model stands where data should. The order is fit(values, t, host), and "
+            "wrap(host, values, t)."
+        )
     if isinstance(host, ModalModel):
         raise InputError("This model is already wrapped. Pass its .host, or train it as it is.")
     if host is None and (time != "calls" or processor is not None):

@@ -74,6 +74,9 @@ class _Program(nn.Module):
 
     def forward(self, start: Tensor, inputs: Tensor | None = None) -> Tensor:
         model, known = self.model, start.shape[1]
+        # A traced cast insists on the dtype that it saw. A product takes any.
+        unit = torch.ones(1, dtype=torch.float64, device=start.device)
+        start, inputs = start * unit, None if inputs is None else inputs * unit
         ticks = torch.arange(self.frames, dtype=torch.float64, device=start.device)[None]
         first, parts, loop = Start(start, ticks, inputs, plain=True), model.parts, model.loop
         if loop is None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor
+
+from modegraft.errors import InputError
 
 Transition = Callable[[Tensor], Tensor]
 
@@ -28,6 +31,7 @@ class Latents:
         solved: Whether each trajectory follows from its first state alone, as an ODE's does.
         recurrent: Whether the states are the memory of a recurrent layer.
         inputs: ``(batch, time, *frame)``, the data that each state was computed from.
+        feed: ``(batch, time, *any)``, what each state was computed from, if that is learned.
         density: For a field, the share of the domain at each index of its first space axis, where
             that is not even. Points are sampled in proportion.
         source: Which host of a stack they are from.
@@ -44,6 +48,21 @@ class Latents:
     inputs: Tensor | None = None
     density: Tensor | None = None
     source: str = ""
+    feed: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        shape = self.states.shape
+        if len(shape) < 3 or (self.times is not None and len(self.times) != shape[1]):
+            raise InputError(
+                f"states has shape {tuple(shape)}. "
+                "Pass (batch, time, *latent), with one of the times for each."
+            )
+        for name, given in ("inputs", self.inputs), ("feed", self.feed):
+            if given is not None and (given.ndim < 3 or given.shape[:2] != shape[:2]):
+                raise InputError(
+                    f"{name} has shape {tuple(given.shape)} and states has {tuple(shape)}. "
+                    "Pass (batch, time, *frame), with one frame for each state."
+                )
 
     def vectors(self, states: Tensor) -> Tensor:
         """Lay out ``(batch, time, *latent)`` as real vectors ``(samples, time, dim)``."""
@@ -87,6 +106,8 @@ def joined(passes: Sequence[Latents]) -> list[Latents]:
 
 
 def _join(steps: list[Latents]) -> Latents:
-    given = [one.inputs for one in steps if one.inputs is not None]
-    inputs = torch.cat(given, 1) if len(given) == len(steps) else None
-    return replace(steps[0], states=torch.cat([one.states for one in steps], 1), inputs=inputs)
+    def whole(name: str) -> Any:
+        parts = [getattr(one, name) for one in steps]
+        return None if any(part is None for part in parts) else torch.cat(parts, 1)
+
+    return replace(steps[0], **{name: whole(name) for name in ("states", "inputs", "feed")})

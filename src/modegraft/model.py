@@ -64,6 +64,7 @@ class ModalModel(Checkpointable):
         self.lattice: Lattice | None = None
         self.labels, self.verdict = Labels(), Verdict()
         self._penalty: Tensor | None = None
+        self._batch = 1
         self.register_buffer("energy", torch.zeros(len(assessment.notes), dtype=torch.float64))
 
     @property
@@ -97,10 +98,18 @@ class ModalModel(Checkpointable):
         holds the first frame's distance from its reconstruction. In the reference form, it is the
         shapes' departure from orthonormality.
         """
-        latest, self._penalty = self._penalty, None
-        if isinstance(self.basis, NetworkBasis):
-            return ORTHONORMALITY_WEIGHT * self.basis.orthonormality()
-        return (self.energy.new_zeros(()) if latest is None else latest).float()
+        latest = self._latest_penalty()
+        self.reset()
+        return latest
+
+    @property
+    def loss(self) -> Tensor:
+        """The penalty times the batch size, as ``neuralop.Trainer`` reads a ``regularizer``."""
+        return self._batch * self._latest_penalty()
+
+    def reset(self) -> None:
+        """Begin a batch: forget the latest penalty."""
+        self._penalty = None
 
     def forecast(self, t: Any, start: Any = None, coords: Any = None, inputs: Any = None) -> Any:
         """One frame for each time in ``t``, detached and in the data's units.
@@ -312,6 +321,7 @@ class ModalModel(Checkpointable):
     ) -> Tensor:
         reader, before = self._reader, 0 if earlier is None else earlier.shape[1]
         features = self.rollout(reader.call(frame, t, earlier, inputs))[:, before:]
+        self._batch = len(frame)
         return reader.places.decoder(None, tuple(frame.shape[1:]))(features).to(frame.dtype)
 
     def _resume(self, times: Tensor, inputs: Any) -> Tensor:
@@ -326,6 +336,11 @@ class ModalModel(Checkpointable):
         if self.loop is None:
             return self.record.linear(self.bottleneck, times, forcing)
         return self.record.driven(self.rollout, self.basis, self.loop.context, times, forcing)
+
+    def _latest_penalty(self) -> Tensor:
+        if isinstance(self.basis, NetworkBasis):
+            return ORTHONORMALITY_WEIGHT * self.basis.orthonormality()
+        return (self.energy.new_zeros(()) if self._penalty is None else self._penalty).float()
 
     def _keep(self, penalty: Tensor) -> None:
         if torch.is_grad_enabled():

@@ -40,10 +40,10 @@ class Places:
         """For frames at ``coords`` or, without them, of the shape ``frame``."""
         basis, lattice = self.basis, self.lattice
         own = basis.restore if self.fields else basis.frames
-        if coords is not None and not self.fields:
-            return basis.at(coords).frames
         if coords is not None:
-            points = basis.checked(coords)
+            points = self._within_walls(basis.checked(coords))
+            if not self.fields:
+                return basis.at(points).frames
             return lambda features: _at_coords(basis, lattice, own(features), points)
         other = _other_lattice(basis, lattice, self.adapter, frame)
         if lattice is None or other is None:
@@ -70,8 +70,18 @@ class Places:
             return _resized(frames, other, self.lattice), None
         raise InputError(
             f"start has shape {tuple(frames.shape[1:])}. Pass (k, *frame) with frames of shape "
-            f"{basis.frame}. One frame needs a leading axis, and several starts go in a list."
+            f"{basis.frame}. One frame needs a leading axis, and several starts go in a list. For "
+            "frames on other points, give those to forecast as coords=."
         )
+
+    def _within_walls(self, points: Tensor) -> Tensor:
+        if self.lattice and (past := self.lattice.past_a_wall(points)).any():
+            raise InputError(
+                f"coords has the point {points[past][0].tolist()}, beyond a wall of the fitted "
+                "field. If its own points were not given, they were taken to leave out the right "
+                "end, as an operator's do: fit it with coords=."
+            )
+        return points
 
 
 def _at_coords(basis: Basis, lattice: Lattice | None, frames: Tensor, coords: Tensor) -> Tensor:

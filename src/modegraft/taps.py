@@ -90,6 +90,8 @@ class Tap:
 
     def emit(self, latents: Latents) -> None:
         """Hand latent states to the method."""
+        if not isinstance(latents, Latents):
+            raise InputError(f"emit got a {type(latents).__name__}. Pass Latents(states).")
         if self.listening:
             self._sink(latents)
 

@@ -27,6 +27,7 @@ def check_adapter(
         tolerance: The relative error allowed in the gradient.
         **options: Passed to ``attach``.
     """
+    forward = _repeatable(forward)
     output, keys, hooks = forward(), list(model.state_dict()), _hooks(model)
     own = _gradient(output.abs().square().sum(), model)
     graft = attach(model, "observability", **options)
@@ -73,6 +74,7 @@ def check_wrapping(
         t: Its times.
         **options: Passed to ``wrap``.
     """
+    call = _repeatable(call)
     output, keys, hooks = call(model), list(model.state_dict()), _hooks(model)
     answer = call(wrap(model, values, t, **options))
     _require(
@@ -87,6 +89,20 @@ def check_wrapping(
     )
     _require(torch.equal(call(model), output), "wrapping changed the model's output")
     _require((list(model.state_dict()), _hooks(model)) == (keys, hooks), "wrapping left a trace")
+
+
+def _repeatable(work: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """``work`` with the same dropout at every call."""
+
+    def seeded(*args: Any) -> Tensor:
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            output = work(*args)
+        if not isinstance(output, Tensor):
+            raise InputError(f"The function returns a {type(output).__name__}. Return one tensor.")
+        return output
+
+    return seeded
 
 
 def _gradient(value: Tensor, model: nn.Module) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from modegraft import Adapter, AdapterOptions, InputError, Tap
 from modegraft.adapter import Rollout
 from modegraft.plain import PlainAdapter, frame_fault, probe
+from modegraft.taps import evaluating
 from modegraft_plugins.torchdyn.accumulating import WithCost, integral, log_volumes, refined
 from modegraft_plugins.torchdyn.watching import ODEAdapter
 
@@ -48,6 +50,13 @@ class WrappedODE(ODEAdapter):
                 f"The vector field fails on frames of shape {self.frame}: {error}. The first "
                 f"{skip} columns of this ODE accumulate a loss or a density and are no part of a "
                 f"frame: pass values[..., {skip}:]."
+            )
+
+        if options.coords is None and self._takes_rows_for_a_batch():
+            raise InputError(
+                f"A frame has shape {self.frame}, but the vector field takes its {self.frame[0]} "
+                "rows for a batch. For a solution (time, batch, *state), pass "
+                "list(values.unbind(1)). If the rows are points of one state, pass coords=."
             )
 
     def respond(self, frames: Tensor) -> Tensor:
@@ -129,6 +138,17 @@ class WrappedODE(ODEAdapter):
                 states = WithCost.apply(states, total[-1].sum())
         states = states[::pieces]
         return torch.cat([first + torch.stack(columns, 2), states], 2) if skip else states
+
+    def _takes_rows_for_a_batch(self) -> bool:
+        """Whether some rows of a frame, passed as a batch, move as they do within the frame."""
+        if len(self.frame) < 2 or self.frame[0] < 2:
+            return False
+        like = next(self.host.parameters(), torch.empty(0))
+        rows = torch.randn(self.frame, generator=torch.Generator().manual_seed(0)).to(like)
+        with suppress(RuntimeError, ValueError, IndexError), evaluating(self.host):
+            whole, some = self.respond(rows[None, None])[0, 1:], self.respond(rows[1:, None])
+            return bool((whole - some).norm() < 1e-4 * whole.norm())
+        return False
 
     def _state(self, frame: Tensor) -> Tensor:
         # Before a CNF, the Augmenter's first column is the accumulator.

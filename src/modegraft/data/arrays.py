@@ -51,9 +51,10 @@ def as_times(given: Any) -> Tensor:
     rising = t.diff(prepend=t.new_tensor([-torch.inf])) > 0
     if not rising.all():
         index = int(rising.int().argmin())
+        rounded = t.dtype == torch.float32 and bool(t[index] == t[index - 1])
         raise InputError(
             f"t[{index}] is {float(t[index])}, which is not a later time than the one before. "
-            "Pass strictly rising times; float32 cannot tell large time stamps apart."
+            f"Pass strictly rising times{'; float32 cannot tell large stamps apart' * rounded}."
         )
     return t.double()
 
@@ -90,12 +91,20 @@ def _numbers(name: str, given: Any) -> np.ndarray:
         with suppress(TypeError, ValueError):
             array = array.astype(float)
     if array.dtype.kind not in "biufc":
-        raise InputError(f"{name} has dtype {array.dtype}. Pass numbers.")
+        raise InputError(f"{name} {_fault(given, array)}. Pass numbers.")
     if array.dtype.kind == "f" and array.itemsize > 8:
         array = array.astype(float)
     if isinstance(array, np.ma.MaskedArray):
         array = np.where(array.mask, np.nan, array.data)
     return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+
+
+def _fault(given: Any, array: np.ndarray) -> str:
+    if not array.ndim:
+        return f"is a {type(given).__name__}"
+    if hasattr(given, "select_dtypes") and len(text := given.select_dtypes(exclude="number").T):
+        return f"has the column {text.index[0]!r}, which is not numeric"
+    return f"has dtype {array.dtype}"
 
 
 def _mapped(name: str, given: Any) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,8 @@ class Labels:
         """
         if t is None or isinstance(t, str):
             values, t = _with_own_times(values, t)
+        else:
+            values = _without_times(values, t)
         series = values if is_list(values) else [values]
         first, times = series[0], t[0] if is_list(t) else t
         fields: dict[str, Any] = {"complex": any(map(_is_complex, series))}
@@ -86,7 +89,7 @@ class Labels:
                 self._check_opening(frames[frames.dims[0]], t)
         elif self.sensors and is_instance(frames, "pandas", "DataFrame"):
             frames = frames.rename(columns=str)
-            if frames.columns.is_unique and sorted(frames.columns) == sorted(self.sensors):
+            if frames.columns.is_unique and set(self.sensors) <= set(frames.columns):
                 frames = frames[self.sensors]
         if not self.complex:
             return frames
@@ -161,8 +164,21 @@ def _with_own_times(values: Any, name: str | None) -> tuple[Any, Any]:
             return values.drop(columns=name), values[name]
         if name in (None, values.index.name) and (name or as_stamps(values.index) is not None):
             return values, values.index
+    if isinstance(values, str | PathLike):
+        raise InputError(f"values is {values!r}. Pass an array, or run: modegraft fit {values}")
     choice = f", or the name of the time among {known[:12]}" if known else ""
     raise InputError(f"t is {name!r}, and values has no such times. Pass one per frame{choice}.")
+
+
+def _without_times(values: Any, t: Any) -> Any:
+    """Tables without the column that ``t`` was taken from, which is no sensor."""
+    if is_list(values):
+        clocks = t if is_list(t) and len(t) == len(values) else [t] * len(values)
+        return [_without_times(*pair) for pair in zip(values, clocks, strict=True)]
+    if not is_instance(values, "pandas", "DataFrame") or is_list(t):
+        return values
+    times = np.asarray(t.detach().cpu() if isinstance(t, Tensor) else t)
+    return values.loc[:, [not np.array_equal(column, times) for _, column in values.items()]]
 
 
 def _is_complex(given: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import NamedTuple
@@ -17,6 +18,8 @@ MAX_AXES = 3
 # A joint is smooth if it bends no more than this many times what the inner points do.
 ROUGH = 3
 WALLS = (0, 0), (0.5, 0.5), (0, 1), (1, 1)
+# In cells.
+SLACK = 0.1
 
 
 class Mirror(NamedTuple):
@@ -54,6 +57,7 @@ class Lattice:
         origin: The first point.
         spacing: Along each axis.
         periodic: Whether the data joins up smoothly across each axis's ends.
+        walls: For each axis, ``low`` and ``high`` of a ``Mirror`` if the data plainly shows them.
     """
 
     frame: tuple[int, ...]
@@ -62,6 +66,7 @@ class Lattice:
     origin: tuple[float, ...]
     spacing: tuple[float, ...]
     periodic: tuple[bool, ...]
+    walls: tuple[Sequence[float], ...] = ()
 
     @staticmethod
     def find(grid: Grid, frames: Tensor) -> Lattice | None:
@@ -85,7 +90,9 @@ class Lattice:
         origin, spacing = zip(*((float(x[0]), float(x.diff().mean())) for x in lines), strict=True)
         found = Lattice(frame, before, tuple(map(len, lines)), origin, spacing, ())
         fields = found.fields(frames)
-        return replace(found, periodic=tuple(_joins_up(fields, axis) for axis in found.axes))
+        periodic = tuple(_joins_up(fields, axis) for axis in found.axes)
+        walls = (() if periodic[axis] else _walls(fields, axis) for axis in found.axes)
+        return replace(found, periodic=periodic, walls=tuple(walls))
 
     @property
     def axes(self) -> range:
@@ -111,10 +118,12 @@ class Lattice:
         ]
 
     def resized(self, frames: Tensor, space: tuple[int, ...]) -> Tensor:
-        """Frames on ``space`` points over the same cells, as ``(batch, entries)``."""
+        """Frames on ``space`` points over the same box, as ``(batch, entries)``."""
         fields = self.fields(frames)
         for axis, size in zip(self.axes, space, strict=True):
-            places = torch.arange(size).double() * self.space[axis] / size
+            low, high = self._margins(axis, size)
+            cell = (self.space[axis] - 1 + low + high) / (size - 1 + low + high)
+            places = (torch.arange(size).double() + low) * cell - low
             fields = (fields.movedim(axis, -1) @ self._shares(axis, places).to(fields)).movedim(
                 -1, axis
             )
@@ -122,14 +131,32 @@ class Lattice:
 
     def at(self, frames: Tensor, coords: Tensor) -> Tensor:
         """Frames at ``coords`` ``(points, dim)``, as ``(batch, entries)``."""
-        fields, parts = self.fields(frames), []
-        places = (coords - coords.new_tensor(self.origin)) / coords.new_tensor(self.spacing)
+        fields, parts, places = self.fields(frames), [], self._places(coords)
         for some in places.split(max(10**7 * self.space[-1] // fields.numel(), 1)):
             values = fields @ self._shares(-1, some[:, -1]).to(fields)
             for axis in reversed(self.axes[:-1]):
                 values = (values * self._shares(axis, some[:, axis]).to(fields)).sum(-2)
             parts.append(values)
         return self.flat(torch.cat(parts, dim=-1))
+
+    def past_a_wall(self, coords: Tensor) -> Tensor:
+        """Which of ``coords`` ``(points, dim)`` lie beyond one of the ``walls``."""
+        places, past = self._places(coords), torch.zeros(len(coords), dtype=torch.bool)
+        for column, size, walls in zip(places.T, self.space, self.walls, strict=False):
+            if walls:
+                past |= (column < -walls[0] - SLACK) | (column > size - 1 + walls[1] + SLACK)
+        return past
+
+    def _places(self, coords: Tensor) -> Tensor:
+        return (coords - coords.new_tensor(self.origin)) / coords.new_tensor(self.spacing)
+
+    def _margins(self, axis: int, size: int) -> Sequence[float]:
+        """How many cells the box reaches past the end points, here and on ``size`` points."""
+        if self.walls and self.walls[axis]:
+            return self.walls[axis]
+        # Counts such as 33 and 129 are of grids that include both ends.
+        few, many = sorted((self.space[axis], size))
+        return (0, 0) if not self.periodic[axis] and not (many - 1) % (few - 1) else (0, 1)
 
     def _shares(self, axis: int, places: Tensor) -> Tensor:
         """What each point of an axis adds at ``places``, in cells: ``(points, places)``."""
@@ -174,6 +201,20 @@ def _joins_up(fields: Tensor, axis: int) -> bool:
     bends = _bends(fields, axis)
     smooth = bends[..., -4:].amax(2) <= ROUGH * bends[..., :-4].amax(2)
     return bool((smooth.double().mean(0) > 0.5).all())
+
+
+def _walls(fields: Tensor, axis: int) -> tuple[float, ...]:
+    """Where the walls lie, if just one of ``WALLS`` continues the fields smoothly."""
+    mirrors = (_mirror(fields, axis, *walls)[1] for walls in WALLS)
+    smooth = [
+        m for m in mirrors if _is_smooth(fields, m.extend(fields, axis, fields.ndim - 2), axis)
+    ]
+    return smooth[0][:2] if len(smooth) == 1 else ()
+
+
+def _is_smooth(fields: Tensor, period: Tensor, axis: int) -> bool:
+    inner, every = _bends(fields, axis)[..., :-4].mean(0), _bends(period, axis).mean(0)
+    return bool((every.amax(1) <= ROUGH * inner.amax(1)).all())
 
 
 def _mirror(fields: Tensor, axis: int, low: float, high: float) -> tuple[float, Mirror]:

@@ -15,6 +15,7 @@ from modegraft.data.rows import Rows
 from modegraft.errors import InputError
 
 MIN_FRAMES = 4
+SECOND_AXIS = "values.T if its rows are sensors, or list(values) if they are trajectories."
 
 
 def observed_frames(frames: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ class Trajectories:
                 raise InputError(
                     f"t has {len(clock)} entries but {name} has {len(frames)} frames. "
                     "Pass one time per frame, with time on the first axis"
-                    + (", and several trajectories as a list: list(values)." if batched else ".")
+                    + (f": {SECOND_AXIS}" if batched else ".")
                     + (" A list is read as several trajectories." if is_list(values) else "")
                 )
             observed.append(observed_frames(frames))

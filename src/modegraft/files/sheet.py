@@ -11,9 +11,10 @@ import pandas as pd
 from modegraft.errors import InputError
 
 MAX_BYTES = 10**9
+UNIT = "s|sec|ms|us|µs|ns|min|h|d"
 TIME_NAME = re.compile(
     r"(t|time|date|datetime|timestamp|date[ _/-]time|time[ _]stamp|seconds)"
-    r"([ _]*[(\[].*[)\]]|[ _/]+(s|sec|ms|us|µs|ns|min|h|d|utc))?",
+    rf"([ _]*[(\[].*[)\]]|[ _/]+({UNIT}|utc))?",
     re.IGNORECASE,
 )
 NOT_OBSERVED = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--"}
@@ -61,6 +62,8 @@ class Sheet:
             raise InputError(
                 f"Line {header} names two columns {cells.columns[repeated][0]!r}. Rename one."
             )
+        units = next((filled[line] for line in below if line < start and header), [])
+        self._units = dict(zip(cells.columns, units, strict=False))
         self.cells = cells.loc[:, (cells != "").any()]
         self.decimal = decimal or self._decimal_mark()
 
@@ -109,8 +112,8 @@ class Sheet:
             times = times.dt.tz_convert(None)
         else:
             times = self.numbers([name])[name]
-            unit = re.search(r"[(\[](.+)[)\]]$|[ _/](s|sec|ms|us|µs|ns|min|h|d)$", name)
-            times.attrs["units"] = unit[1] or unit[2] if unit else ""
+            unit = re.search(rf"[(\[](.+)[)\]]$|[ _/]({UNIT})$", name)
+            times.attrs["units"] = unit[1] or unit[2] if unit else self._unit_below(name)
         order = times.to_numpy()
         onward = order[1:] > order[:-1]
         if not onward.all() and not (order[1:] < order[:-1]).all():
@@ -119,6 +122,11 @@ class Sheet:
                 "each time one row, in order, and each sensor a column."
             )
         return times
+
+    def _unit_below(self, name: str) -> str:
+        """A unit of time in the row under the names."""
+        unit = self._units.get(name, "").strip("([])")
+        return unit if re.fullmatch(UNIT, unit) else ""
 
     def _decimal_mark(self) -> str:
         """The mark that the cells settle. In 1,234 it could also be a thousands separator."""

@@ -68,7 +68,8 @@ def assess(fit: Fit) -> Assessment:
     noise = torch.maximum(wide, near)
     noise = INEXACT_MARGIN * noise if inexact else noise.clamp(min=modes.noise)
     covers = (frequency - frequency[:, None]).abs() < 3 * decay[:, None]
-    covers &= oscillates & (10 * (decay + 1 / span) < decay[:, None])
+    weak = fit.removal_costs() < chance_gain(fit) * noise
+    covers &= oscillates & ~weak & (10 * (decay + 1 / span) < decay[:, None])
     energy = mode_energy(fit.histories, modes.mixing)
     steady = oscillates & (decay < (2 * errors.real).clamp(0.02 / span, 1 / span))
     stray = steady & (energy < FAINT * energy.sum()) & (energy[steady].sum() < energy.sum() / 2)
@@ -81,7 +82,7 @@ def assess(fit: Fit) -> Assessment:
     unchecked = frames < 2 * modes.states + 6 and modes.noise > 1e-10 * fit.series.variance
 
     doubts = {
-        "barely above the noise near its frequency": fit.removal_costs() < chance_gain(fit) * noise,
+        "barely above the noise near its frequency": weak,
         "a broad background under sharper modes": covers.any(1) & inexact,
         "too slow for the record": guessed | held,
         "held at its last value after the record": held,

@@ -26,7 +26,12 @@ def refuse_growth(free: Fit, stable: Fit) -> None:
     if not len(free.modes) or not grows(series):
         return
     missed = stable.cost - free.cost > 4 * free.modes.noise * chance_gain(free).max()
-    missed &= (free.modes.poles.real * series.span > 0.1).any()
+    growing = free.modes.poles.real * series.span > 0.1
+    missed &= growing.any()
+    if len(free.modes.gains):
+        # Inputs may swell by chance, and minor modes that stand in for a nonlinearity then grow.
+        energy = mode_energy(free.histories, free.modes.mixing)
+        missed &= energy[growing].sum() > energy.sum() / 2
     poles = stable.modes.poles * series.span
     strongest = poles[mode_energy(stable.histories, stable.modes.mixing).argmax()]
     faked = ((poles - strongest).abs() < 2).sum() > 1 and strongest.real > -1

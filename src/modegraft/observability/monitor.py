@@ -111,6 +111,11 @@ def diagnose(history: Sequence[Mapping[str, float]]) -> list[str]:
         faults.append(
             f"The latent state has collapsed: its spread fell from {peak:.2g} to {scale:.2g}."
         )
+    if (kept := last.get("feed_spread_kept", 1.0)) < 0.05:
+        faults.append(
+            f"The encoder in front of the recurrent layer has collapsed, to {kept:.1%} of its "
+            "greatest spread."
+        )
     if used < min(directions, LEADING):
         faults.append(
             f"The latent state has collapsed onto {used:.0f} of {directions:.0f} directions: its "
@@ -132,4 +137,9 @@ def diagnose(history: Sequence[Mapping[str, float]]) -> list[str]:
         )
     elif last["modes"] and last["stability"] < STABLE:
         faults.append("A leading mode changes when the states are resampled, so do not read it.")
+    if not last["pairs"]:
+        faults.append(
+            "The modes could not be checked, since no successive states were seen. Have the site "
+            "return (batch, time, *latent), or attach with transition=."
+        )
     return faults

@@ -17,6 +17,7 @@ from modegraft.observability import reference
 from modegraft.observability.data_modes import DataModes
 from modegraft.observability.default import DefaultForm, Subspace
 from modegraft.observability.dictionaries import Dictionary, check_dictionary
+from modegraft.observability.feed import FeedGuard
 from modegraft.observability.koopman import Modes, mode_table
 from modegraft.observability.ranks import Ranks
 from modegraft.observability.replay import CAPACITY, ReplayBuffer
@@ -91,7 +92,7 @@ class ObservabilityRegularizer:
         self.distributed = _check_flag("distributed", distributed)
         self.buffer, self.data = ReplayBuffer(), DataModes(self.count)
         self._records: list[dict[str, float]] = []
-        self._default = DefaultForm()
+        self._default, self._feed = DefaultForm(), FeedGuard()
         self._width: int | None = None
         self._modes: Modes | None = None
         self._survey: dict[str, float] = {}
@@ -110,16 +111,8 @@ class ObservabilityRegularizer:
         """
         if not isinstance(states, Tensor) or not isinstance(inputs, Tensor | None):
             raise InputError("states or inputs is not a tensor. Pass tensors, for the gradient.")
-        if states.ndim < 3 or not states.numel() or (t is not None and len(t) != states.shape[1]):
-            raise InputError(
-                f"states has shape {tuple(states.shape)}. "
-                "Pass (batch, time, *latent), with one entry of t for each time."
-            )
-        if inputs is not None and (inputs.ndim < 3 or inputs.shape[:2] != states.shape[:2]):
-            raise InputError(
-                f"inputs has shape {tuple(inputs.shape)} and states has {tuple(states.shape)}. "
-                "Pass (batch, time, *frame), with one frame for each state."
-            )
+        if not states.numel():
+            raise InputError(f"states has shape {tuple(states.shape)}. Pass at least one state.")
         times = None if t is None else torch.as_tensor(t)
         passes = [Latents(states, times, inputs=None if inputs is None else inputs.detach())]
         self.update(passes)
@@ -144,6 +137,8 @@ class ObservabilityRegularizer:
         self._modes = found if refresh else self._modes
         if schedule.reviews and self.weight and not self.reference:
             self._default.review(passes, schedule.early, self._subspace(), sampler)
+        if schedule.reviews:
+            self._feed.review(passes, schedule.early, sampler)
         if schedule.surveys:
             fresh = metrics.mode_metrics(found, self.buffer, self.count)
             fresh |= metrics.expansion_metrics(passes)
@@ -180,6 +175,7 @@ class ObservabilityRegularizer:
                 "weight": self.weight * (1.0 if self.reference else self.schedule.early),
                 **metrics.variance_metrics(states),
                 "pairs": float(len(self.buffer)),
+                "feed_spread_kept": self._feed.kept,
                 **self.data.metrics(passes),
                 **self._survey,
             }
@@ -208,8 +204,10 @@ class ObservabilityRegularizer:
         """Everything needed to resume, as tensors and plain values."""
         return {
             "schedule": dict(vars(self.schedule)),
+            "width": self._width,
             "pairs": self.buffer.tables(),
             "default": dict(vars(self._default)),
+            "feed": self._feed.state_dict(),
             "modes": self._modes and self._modes.state(),
             "data": self.data.state_dict(),
             "survey": dict(self._survey),
@@ -220,6 +218,8 @@ class ObservabilityRegularizer:
         """Resume from ``state_dict``."""
         self.schedule.step = state["schedule"]["step"]
         self._default = DefaultForm(**state.get("default", {}))
+        self._feed = FeedGuard.restored(state.get("feed", {}))
+        self._width = state.get("width")
         self.buffer.restore(state["pairs"])
         self._modes = Modes.restore(self.dictionary, state["modes"])
         self.data.load_state_dict(state["data"])
@@ -233,6 +233,8 @@ class ObservabilityRegularizer:
                     self._default.review(passes, 1.0, Subspace(), self._sampler())
             term = self._default.loss(passes, schedule, self.data, self._subspace(), self._ranks())
             terms += [] if term is None else [term]
+        if not self.reference:
+            terms += self._feed.terms(passes, schedule, self._ranks())
         geometric = self.geometry and schedule.every(PERIOD)
         if modes is None or not (self.reference or geometric):
             return terms
@@ -266,7 +268,8 @@ class ObservabilityRegularizer:
             if self._width not in (None, width):
                 raise InputError(
                     f"The latent state had {self._width} dimensions and now has {width}. Attach "
-                    "at a site whose output is (batch, time, *latent) with a fixed latent size."
+                    "at a site whose output is (batch, time, *latent) with a fixed latent size, "
+                    "and resume at the site that was saved."
                 )
             self._width = width
 

@@ -49,7 +49,9 @@ def load(path: str | Path, host: nn.Module | None = None, *, processor: Any = No
             its call signature, and is not changed.
         processor: The one that the model was fitted with, if any.
     """
-    if not (source := _checked(path)).is_file():
+    if (source := _checked(path)).is_dir():
+        raise InputError(f"{source} is a folder. Pass the model's file, such as model.safetensors.")
+    if not source.is_file():
         raise InputError(f"There is no file {source}. Pass one that model.save wrote.")
     try:
         with safetensors.safe_open(source, "pt") as file:

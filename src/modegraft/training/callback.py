@@ -118,6 +118,12 @@ class GraftCallback(pl.Callback, _Twin):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict
 
+    def on_load_checkpoint(self, _: Any, __: Any, checkpoint: dict[str, Any]) -> None:
+        """A run that ``MODEGRAFT`` began may be resumed from code, and the other way round."""
+        for key, state in checkpoint.get("callbacks", {}).items():
+            if state and str(key).endswith(f"Callback[{self.method}]"):
+                self._resumed = state
+
     def _add(self, loss: Tensor, graft: Graft, pl_module: pl.LightningModule) -> Tensor:
         total, trainer = loss + graft.penalty(), pl_module.trainer
         # Measuring and logging cost more than the penalty. Lightning's own monitors ask the same.
@@ -164,5 +170,7 @@ class EnvironmentCallback(GraftCallback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         given = [c.method for c in callbacks if isinstance(c, GraftCallback) and c is not self]
-        if self.method not in given + [graft.name for graft in Graft.on(pl_module)]:
+        if self.method in given + [graft.name for graft in Graft.on(pl_module)]:
+            self._resumed = None
+        else:
             super().on_train_start(trainer, pl_module)

@@ -215,9 +215,11 @@ class Chooser:
         scores = {one: mean_score(trials, one) for one in (cheap, dear)}
         wins = self.form == dear.form or scores[dear] < margin * scores[cheap]
         model, other = (dear, cheap) if wins else (cheap, dear)
+        starts = f", over starts of 1 and of {trials[-1].known} frames" * (trials[-1].known > 1)
         model.verdict.reason = (
             f"Chose {NAMES[model.form]}{', as asked' * (self.form == model.form)}. Its held-out "
-            f"error is {scores[model]:.3g}, against {scores[other]:.3g} for {NAMES[other.form]}."
+            f"error is {scores[model]:.3g}, against {scores[other]:.3g} for {NAMES[other.form]}"
+            f"{starts}."
         )
         if wins:
             model.verdict.errors = trials[-1].columns(model=model)
