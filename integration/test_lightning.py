@@ -154,7 +154,7 @@ def test_a_killed_run_resumes_to_the_same_weights(options, tmp_path):
     assert same_weights(whole, resumed)
 
     forgetful = mg.GraftCallback(**options)
-    forgetful.load_state_dict = lambda state: None
+    forgetful.load_state_dict = forgetful.on_load_checkpoint = lambda *_: None
     run(afresh, callbacks=[forgetful], **saved)
     assert not same_weights(whole, afresh)
 

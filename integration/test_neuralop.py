@@ -242,7 +242,10 @@ def test_another_resolution_keeps_the_walls_where_they_are(low, high, tmp_path):
 
     mg.wrap(operator(), list(cooling(grid(24), torch.randn(8, 3))), T).save(tmp_path / "model")
     wrapped, new = mg.load(tmp_path / "model", operator()), cooling(grid(50), torch.randn(3, 3))
-    torch.testing.assert_close(wrapped(new[:, 0]), new[:, 1], atol=2e-3, rtol=0)
+    # The finer grid's end points are extrapolated. Misplaced walls give errors of 0.1 throughout.
+    errors = (wrapped(new[:, 0]) - new[:, 1]).abs()
+    assert errors[..., 1:-1].max() < 1e-3
+    assert errors.max() < 1e-2
     if high < 1:
         with pytest.raises(mg.InputError, match="beyond a wall"):
             wrapped.forecast(T, new[0, :1], coords=grid(50))

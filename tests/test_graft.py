@@ -40,9 +40,10 @@ def test_a_site_is_read_even_if_the_root_is_never_called():
 
 
 def test_the_contract_catches_an_output_that_changes():
-    model = pipeline()
+    model, x = pipeline(), torch.randn(16, 6, 3)
+    factors = iter([1, 2])
     with pytest.raises(AssertionError, match="changed the output"):
-        check_adapter(model, lambda: model(torch.randn(16, 6, 3)), site="0")
+        check_adapter(model, lambda: next(factors) * model(x), site="0")
 
 
 def test_a_later_layer_working_in_place_does_not_change_the_latent():

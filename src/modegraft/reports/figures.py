@@ -1,6 +1,8 @@
 """Figures of forecast errors, and what all figures share."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -22,6 +24,14 @@ def new_axes(title: str, xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     axes.set_axisbelow(True)
     axes.grid(alpha=0.3)
     return figure, axes
+
+
+@contextmanager
+def any_script() -> Iterator[None]:
+    """Draw without warning of letters that the font lacks: the tables still show such names."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
 
 
 def literal(text: object, most: int = 48) -> str:

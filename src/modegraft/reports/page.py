@@ -3,7 +3,6 @@
 import base64
 import io
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from matplotlib.figure import Figure
 from pandas import DataFrame, option_context
 
 from modegraft.errors import InputError
-from modegraft.reports.figures import SIZE
+from modegraft.reports.figures import SIZE, any_script
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,7 @@ def write_report(path: str | os.PathLike[str], title: str, sections: Sequence[Se
     """Write the page. It refers to no other file, and all text in it is escaped."""
     environment = Environment(loader=PackageLoader("modegraft", "reports"), autoescape=True)
     environment.filters |= {"image": _image, "table": table_html}
-    with warnings.catch_warnings():
-        # A name in a script that the font lacks is still there in the page's tables.
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with any_script():
         page = environment.get_template("page.html").render(title=title, sections=sections)
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)

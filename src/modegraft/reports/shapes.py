@@ -12,7 +12,7 @@ from torch import Tensor
 from modegraft.errors import InputError, check_count
 from modegraft.modal.shapes import mac, normalisers
 from modegraft.model import ModalModel
-from modegraft.reports.figures import SIZE, frequency_unit, new_axes
+from modegraft.reports.figures import SIZE, any_script, frequency_unit, new_axes
 from modegraft.reports.poles import leading
 from modegraft.reports.scene import Scene, scene_of
 
@@ -81,7 +81,8 @@ def animate_mode(
     axes.set_title(title)
     redraw = scene.draw(axes, values.real, limit)
     # Laying out every frame anew takes most of the time.
-    figure.draw_without_rendering()
+    with any_script():
+        figure.draw_without_rendering()
     figure.set_layout_engine(None)
 
     def show(frame: int) -> list:
