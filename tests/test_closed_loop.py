@@ -352,3 +352,12 @@ def test_free_decay_cannot_win_by_having_seen_the_held_out_part():
     errors = [error(m.forecast(T[:20], list(truth[:, :1])), truth) for m in (chosen, free)]
     assert chosen.form == "coupling"
     assert errors[0] < errors[1]
+
+
+@pytest.mark.filterwarnings("error::modegraft.ModegraftWarning")
+def test_an_instability_that_grows_from_rest_is_no_lead_in():
+    t = 0.3 * torch.arange(1000).double()
+    radius = (1 + (-0.4 * (t - 60)).exp()).rsqrt()
+    values = radius[:, None] * torch.stack([t.cos(), t.sin(), radius], dim=1)
+    forecast = mg.fit(values, t).forecast(t[130:], start=values[130:131])
+    torch.testing.assert_close(forecast, values[130:], atol=1e-3, rtol=0)

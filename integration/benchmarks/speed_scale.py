@@ -1,5 +1,6 @@
 """How time and working memory grow with the data. Each case runs in a process of its own."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -26,6 +27,8 @@ def own_megabytes():
 
 def measured(work):
     """The result, the CPU seconds, and the most memory taken beyond what was in use before."""
+    # Freed memory that the allocator kept would be reused unseen.
+    ctypes.CDLL(None).malloc_trim(0)
     before, peak, done = own_megabytes(), [0.0], threading.Event()
 
     def watch():

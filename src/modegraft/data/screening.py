@@ -56,7 +56,18 @@ def _onset(rows: Tensor) -> int:
     # A few frames around a turning point look flat too.
     ratio = torch.where(first < 6, ONSET_RATIO**2, ONSET_RATIO)
     abrupt = typical > ratio * moved.cummax(0).values[first - 1].clamp(min=1e-3)
-    return int(first[abrupt].max()) + 1 if abrupt.any() else 0
+    return int(first[abrupt].max()) + 1 if abrupt.any() and not _swells(rows, moved) else 0
+
+
+def _swells(rows: Tensor, moved: Tensor) -> bool:
+    """Whether the motion builds up like an instability: it swings, and doubles at an even pace."""
+    reached = moved.cummax(0).values
+    marks = torch.searchsorted(reached, reached[-1] / reached.new_tensor([16, 8, 4, 2]))
+    doublings = marks.diff()
+    if doublings.min() < max(3, int(doublings[-1]) / 3):
+        return False
+    rise = rows[marks[1] : marks[3]] - rows[0]
+    return bool(rise.square().nanmean(0).nansum() > 2 * rise.nanmean(0).square().nansum())
 
 
 def _glitches(rows: Tensor, complete: Rows | None) -> Tensor:
