@@ -33,6 +33,16 @@ def wrapped():
     return mg.wrap(fno, list(values**3), range(12)), values[:, 0] ** 3
 
 
+@pytest.mark.parametrize("options", [{}, {"role": "encoder"}, {"site": "projection"}])
+def test_an_operator_can_change_device_after_it_was_wrapped(options):
+    values = advection_diffusion(8, 12, 0.02, torch.Generator().manual_seed(0))[..., ::4]
+    fno = FNO(n_modes=(8,), in_channels=1, out_channels=1, hidden_channels=4, n_layers=1)
+    model, x = mg.wrap(fno, list(values**3), range(12), **options), values[:, 0].to("meta")
+    model(values[:, 0])
+    assert fno.to("meta")(x).shape == x.shape
+    assert model.adapter.respond(x[:, None]).shape == x.shape
+
+
 def test_a_compiled_model_has_the_same_output_and_gradient(wrapped):
     model, x = wrapped
     results = []
@@ -60,20 +70,6 @@ def test_every_tensor_moves_with_the_model(kind):
         x for part in moved.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)
     ]
     assert {x.device.type for x in [*moved.parameters(), *moved.buffers(), *held]} == {"meta"}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_gpu_agrees_with_the_cpu(kind):
-    model, start, inputs = fitted(kind)
-    t, inputs = 0.7 * clock(model)[:30], None if inputs is None else inputs[:30]
-    moved = copy.deepcopy(model).cuda()
-    forecast = moved.forecast(t, start, inputs=inputs)
-    assert forecast.is_cuda
-    torch.testing.assert_close(
-        forecast.cpu(), model.forecast(t, start, inputs=inputs), atol=1e-4, rtol=0
-    )
-    assert moved.bound(start, t, inputs) == pytest.approx(model.bound(start, t, inputs), rel=1e-4)
 
 
 def test_fit_on_two_processes_agrees_with_one(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Every feature's time beside its peers, on the same threads, and how it scales.
 
-    python integration/benchmarks/speed.py [fit] [forecast] [regularizer] [command] [scale]
+    python integration/benchmarks/speed.py [fit] [forecast] [regularizer] [edmd] [command] [scale]
+    python integration/benchmarks/speed.py gpu
 
 Each part's rows are cached in .benchmarks/speed-PART.json. Delete that file to measure anew.
 """
@@ -12,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 CACHE = Path(__file__).parents[2] / ".benchmarks"
-PARTS = "fit", "forecast", "regularizer", "command", "scale"
+PARTS = "fit", "forecast", "regularizer", "edmd", "command", "scale"
 
 
 def cached(name, work):
@@ -64,6 +65,6 @@ def main(parts):
 if __name__ == "__main__":
     # NumPy's and torch's pools both read this, so peers get the same one thread.
     os.environ["OMP_NUM_THREADS"] = "1"
-    if set(sys.argv[1:]) - set(PARTS):
+    if set(sys.argv[1:]) - set(PARTS) and sys.argv[1:] != ["gpu"]:
         sys.exit(__doc__)
     main(sys.argv[1:] or PARTS)

@@ -24,7 +24,7 @@ def cases():
         return torch.stack([frame := host(frame) for _ in range(STEPS)], dim=1)
 
     def solved(host, frame):
-        return host(frame, torch.arange(STEPS + 1.0))
+        return host(frame, torch.arange(STEPS + 1.0, device=frame.device))
 
     generator = torch.Generator().manual_seed(0)
     for name, system, modes in (
@@ -56,13 +56,15 @@ def forecast_rows(name, values, host, own, models):
                 } | seconds
 
 
-def forced_rows():
+def forced_rows(device="cpu"):
     for batch, modes in (1, 8), (16, 16):
         bottleneck, t = mg.ModalBottleneck(4, modes, inputs=2), torch.arange(10_000.0)
-        start, inputs = torch.randn(batch, 1, 4), torch.randn(batch, len(t), 2)
+        start, inputs = torch.randn(batch, 1, 4).to(device), torch.randn(batch, len(t), 2).to(device)
         gru, head = nn.GRU(2, 2 * modes, batch_first=True), nn.Linear(2 * modes, 4)
-        factor = torch.polar(torch.full((modes,), 0.99), torch.rand(modes)).requires_grad_()
-        gains = torch.randn(2, modes, dtype=torch.cfloat, requires_grad=True)
+        factor = torch.polar(torch.full((modes,), 0.99), torch.rand(modes))
+        factor = factor.to(device).requires_grad_()
+        nn.ModuleList([bottleneck, gru, head]).to(device)
+        gains = torch.randn(2, modes, dtype=torch.cfloat, device=device, requires_grad=True)
 
         def ours(bottleneck=bottleneck, start=start, inputs=inputs, t=t):
             bottleneck(start, t, inputs).square().mean().backward()
@@ -104,26 +106,16 @@ def import_rows():
     }
 
 
-def rows():
+def rollout_rows(device="cpu"):
+    trained = {"role": "forcing", "steps": 60, "trainer": {"enable_progress_bar": False}}
     for name, values, host, own in cases():
-        t = range(values.shape[1])
-        models = {form: mg.fit(list(values), t, host, form=form) for form in ("free", "coupling")}
-        yield from forecast_rows(
-            name,
-            values,
-            host,
-            own,
-            models
-            | {
-                "host": mg.fit(
-                    list(values),
-                    t,
-                    host,
-                    role="forcing",
-                    steps=60,
-                    trainer={"enable_progress_bar": False},
-                )
-            },
-        )
+        given = list(values), range(values.shape[1]), host.to(device)
+        models = {form: mg.fit(*given, form=form) for form in ("free", "coupling")}
+        models["host"] = mg.fit(*given, **trained)
+        yield from forecast_rows(name, values.to(device), host, own, models)
+
+
+def rows():
+    yield from rollout_rows()
     yield from forced_rows()
     yield from import_rows()

@@ -1,6 +1,4 @@
-"""What the regularizer costs: in a training step, in an EDMD refresh, and in memory.
-
-    python integration/benchmarks/speed_regularizer.py
+"""What the regularizer costs: in a training step, and in memory.
 
 A step's time is the mean over a whole run, so its warm-up, surveys and refreshes all count.
 """
@@ -20,6 +18,7 @@ from deeptime.basis import Identity, Monomials
 from deeptime.decomposition import EDMD
 from kooplearn.linear_model import Ridge
 from neuralop.models import FNO
+from timing import in_turns, row
 from torch import nn
 from torchdyn.core import NeuralODE
 
@@ -41,7 +40,7 @@ class Learner(pl.LightningModule):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.series = two_tone(256, 80, torch.Generator().manual_seed(0))
+        self.register_buffer("series", two_tone(256, 80, torch.Generator().manual_seed(0)))
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 1e-3)
@@ -76,7 +75,7 @@ class Flow(Learner):
     def training_step(self, _):
         window, times = random_windows(self.series, *self.shape), torch.arange(self.shape[1]) / 4
         states = self.encoder(window) if self.encoder else window
-        forecast = self.node(states[:, 0], times).transpose(0, 1)
+        forecast = self.node(states[:, 0], times.to(states)).transpose(0, 1)
         loss = (forecast - states).square().mean()
         return loss + (self.decoder(forecast) - window).square().mean() if self.decoder else loss
 
@@ -84,7 +83,8 @@ class Flow(Learner):
 class Operator(Learner):
     def __init__(self, width, batch, grid):
         super().__init__()
-        self.batch, self.fields = batch, torch.randn(64, 1, *grid).cumsum(2) / grid[0] ** 0.5
+        self.batch = batch
+        self.register_buffer("fields", torch.randn(64, 1, *grid).cumsum(2) / grid[0] ** 0.5)
         self.fno = FNO((12,) * len(grid), in_channels=1, out_channels=1, hidden_channels=width)
 
     def training_step(self, _):
@@ -105,10 +105,6 @@ LARGE = {
 }
 
 
-def row(work, size, peer, ours, theirs, target):
-    return dict(work=work, size=size, peer=peer, ours=ours, theirs=theirs, target=target)  # noqa: C408
-
-
 def stepper(make, options=None, penalised=True):
     """A function that takes one training step of a new model, grafted if there are options."""
     model = make()
@@ -122,17 +118,6 @@ def stepper(make, options=None, penalised=True):
         optimizer.step()
 
     return step
-
-
-def in_turns(works, count):
-    """The seconds of each of ``count`` calls of each work. Who goes first changes every round."""
-    seconds = [[] for _ in works]
-    for turn in range(count):
-        for place in range(len(works)):
-            index, began = (place + turn) % len(works), time.process_time()
-            works[index]()
-            seconds[index].append(time.process_time() - began)
-    return seconds
 
 
 def step_rows(size, make):
@@ -178,42 +163,6 @@ def callback_row(size, make):
     return row(work, size, peer, ours.result(), theirs.result(), "at most 1.05x")
 
 
-def refresh_rows(dim, dictionary):
-    """New pairs arrive, and the modes of the latest ``CAPACITY`` are found."""
-    turn = torch.linalg.qr(torch.randn(dim, dim)).Q.double()
-    states = [torch.randn(dim).double()]
-    for _ in range(CAPACITY):
-        states.append(0.95 * states[-1] @ turn + 0.3 * torch.randn(dim))
-    series, buffer = torch.stack(states), ReplayBuffer()
-    series -= series.mean(0)  # The peers' linear features hold no constant.
-    chunks = list(
-        torch.cat([torch.ones(CAPACITY, 1), series[:-1], series[1:]], 1).split(PAIRS_PER_FEED)
-    )
-    for chunk in chunks:
-        buffer.add(chunk)
-    series, basis = series.numpy(), Monomials(3, dim) if dictionary == "polynomial" else Identity()
-
-    def ours():
-        chunks.append(chunks.pop(0))
-        buffer.add(chunks[-1])
-        return Modes.refresh(dictionary, buffer).spectrum.eigenvalues
-
-    def deeptime():
-        return EDMD(basis).fit((series[:-1], series[1:])).fetch_model().eigenvalues
-
-    def kooplearn():
-        features = basis(series)
-        ridge = Ridge(n_components=features.shape[1], reduced_rank=False, eigen_solver="dense")
-        return ridge.fit(features).eig()
-
-    if (miss := abs(ours()[0].item() - deeptime()).min()) > 1e-3:
-        raise AssertionError(f"the leading eigenvalue is {miss:.2g} from deeptime's")
-    own, *peers = map(median, in_turns([ours, deeptime, kooplearn], 15))
-    size = f"{CAPACITY:,} pairs, {dim} dimensions, {dictionary}"
-    for peer, theirs in zip(["deeptime", "kooplearn"], peers, strict=True):
-        yield row("EDMD refresh", size, f"refitting with {peer}", own, theirs, "2x faster")
-
-
 def rows():
     """Each measurement, with ``ours`` and ``theirs`` in seconds of one thread."""
     torch.set_num_threads(1)
@@ -221,8 +170,6 @@ def rows():
         yield from step_rows(size, make)
     for size, make in SMALL.items():
         yield callback_row(size, make)
-    for case in (4, "polynomial"), (8, "polynomial"), (16, "linear"), (128, "linear"):
-        yield from refresh_rows(*case)
 
 
 def memory():
@@ -235,11 +182,3 @@ def memory():
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         resident.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
     return tuple(resident)
-
-
-if __name__ == "__main__":
-    for found in rows():
-        ours, theirs = found["ours"], found["theirs"]
-        figures = f"{1e3 * ours:.3g} ms", f"{1e3 * theirs:.3g} ms", f"{ours / theirs:.2f}x"
-        print(found["work"], found["size"], found["peer"], *figures, found["target"], sep=" | ")
-    print("Resident MB at steps 1,000 and 10,000: {:.1f} and {:.1f}".format(*memory()))

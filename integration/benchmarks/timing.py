@@ -3,11 +3,21 @@
 import time
 from statistics import median
 
+import torch
+
+
+def now():
+    """CPU time or, once a GPU is in use, the clock's time when it has caught up."""
+    if not torch.cuda.is_initialized():
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
 
 def side_by_side(ours, theirs, seconds=1.0):
-    """The median CPU time of each, over three or more turns after a first, and their results."""
-    results, turns, began = (ours(), theirs()), [], time.process_time()
-    while len(turns) < 3 or time.process_time() - began < seconds:
+    """The median time of each, over three or more turns after a first, and their results."""
+    results, turns, began = (ours(), theirs()), [], now()
+    while len(turns) < 3 or now() - began < seconds:
         turns.append([timed(ours), timed(theirs)])
     return dict(
         zip(("ours", "theirs"), map(median, zip(*turns, strict=True)), strict=True)
@@ -15,6 +25,20 @@ def side_by_side(ours, theirs, seconds=1.0):
 
 
 def timed(work):
-    began = time.process_time()
+    began = now()
     work()
-    return time.process_time() - began
+    return now() - began
+
+
+def in_turns(works, count):
+    """The seconds of each of ``count`` calls of each work. Who goes first changes every round."""
+    seconds = [[] for _ in works]
+    for turn in range(count):
+        for place in range(len(works)):
+            index = (place + turn) % len(works)
+            seconds[index].append(timed(works[index]))
+    return seconds
+
+
+def row(work, size, peer, ours, theirs, target):
+    return dict(work=work, size=size, peer=peer, ours=ours, theirs=theirs, target=target)  # noqa: C408

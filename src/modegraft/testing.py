@@ -1,6 +1,6 @@
 """The contract that every adapter must keep, as checks for plugin authors' own tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -38,10 +38,9 @@ def check_adapter(
         stream = torch.get_rng_state()
         _require(graft.penalty().ndim == 0, "the penalty is not 0-d")
         _require(torch.equal(torch.get_rng_state(), stream), "the penalty drew random numbers")
-        _require(
-            all(map(torch.equal, _gradient(again.abs().square().sum(), model), own)),
-            "the penalty changed the model's own gradient",
-        )
+        # A GPU adds a gradient's terms up in a different order each time.
+        change = _norm(map(torch.sub, _gradient(again.abs().square().sum(), model), own))
+        _require(change <= 1e-5 * _norm(own), "the penalty changed the model's own gradient")
         _check_gradient(model, forward, graft, tolerance)
         with restoring_modes(model):
             model.eval()
@@ -110,6 +109,10 @@ def _gradient(value: Tensor, model: nn.Module) -> tuple[Tensor, ...]:
     return torch.autograd.grad(value, weights, allow_unused=True, materialize_grads=True)
 
 
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return sum(float(tensor.abs().square().sum()) for tensor in tensors) ** 0.5
+
+
 def _check_gradient(
     model: nn.Module, forward: Callable[[], Tensor], graft: Graft, tolerance: float
 ) -> None:
@@ -121,7 +124,7 @@ def _check_gradient(
     value = penalty()
     _require(value.requires_grad, "the penalty has no gradient")
     gradient = _gradient(value, model)
-    norm = sum(float(g.abs().square().sum()) for g in gradient) ** 0.5
+    norm = _norm(gradient)
     _require(norm > 0, "the penalty's gradient does not reach the model")
 
     # Half of the direction is random, so that a gradient with a part missing is caught too.

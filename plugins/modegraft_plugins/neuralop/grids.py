@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from modegraft import Adapter, AdapterOptions, Grid, InputError
 from modegraft.adapter import Rollout
+from modegraft_plugins.neuralop.caches import GridCaches
 from modegraft_plugins.neuralop.sphere import sphere, sphere_grids
 from modegraft_plugins.neuralop.timing import Timing, shifted
 
@@ -31,7 +32,7 @@ class WrappedOperator(Adapter):
         operator, self.timing = self.operator, Timing(options)
         self.complex = bool(getattr(operator, "complex_data", False))
         self.frame = frame = options.frame[:-1] if self.complex else options.frame
-        self._sphere = sphere_grids(operator)
+        self._sphere, self._caches = sphere_grids(operator), GridCaches(host)
         self.tiled = options.time == "axis" and len(frame) == operator.n_dim and not self._sphere
         if len(frame) + self.tiled != operator.n_dim + 1 or (
             self.complex and options.frame[-1] != 2
@@ -69,13 +70,15 @@ class WrappedOperator(Adapter):
 
     def respond(self, frames: Tensor) -> Tensor:
         given = self._input(self._native(frames))
-        output = self._first(self.apply(given))
+        with self._caches.suiting(given):
+            output = self._first(self.apply(given))
         # The modes already shift a window, so only its newest part is left to the operator.
         return self._plain(shifted(torch.zeros_like(given), output) if self.sliding else output)
 
     def predict(self, frame: Tensor, step: float) -> Tensor:
         given, timing = self._input(self._native(frame[:, None])), self.timing
-        output = self._first(timing.raw_output(self.apply(timing.model_input(given))))
+        with self._caches.suiting(given):
+            output = self._first(timing.raw_output(self.apply(timing.model_input(given))))
         return self._plain(shifted(given, output) if self.sliding else output)
 
     def call(self, rollout: Rollout, x: Tensor, output_shape: object = None, **_: Any) -> Any:
@@ -136,8 +139,8 @@ class WrappedOperator(Adapter):
         if self.reads == 1:
             given = frames[:, -1]
         else:
-            index = torch.arange(frames.shape[1] - self.reads, frames.shape[1]).clamp(min=0)
-            given = frames[:, index].flatten(1, 2)
+            index = torch.arange(-self.reads, 0, device=frames.device) + frames.shape[1]
+            given = frames[:, index.clamp(min=0)].flatten(1, 2)
         if not self.tiled:
             return given
         modes = next(part.n_modes for part in self.operator.modules() if hasattr(part, "n_modes"))
@@ -199,4 +202,5 @@ class WrappedUqno(WrappedOperator):
 
     def call(self, rollout: Rollout, x: Tensor, output_shape: object = None, **_: Any) -> Any:
         solution = super().call(rollout, x, output_shape)
-        return (solution, self.host(x)[1]) if self.options.root is self.host else solution
+        with self._caches.suiting(x):
+            return (solution, self.host(x)[1]) if self.options.root is self.host else solution

@@ -1,5 +1,7 @@
 """Connect a host to a model: as its forcing, as its encoder, or only for its call signature."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +19,12 @@ from modegraft.taps import evaluating
 
 def with_signature(model: ModalModel, adapter: Adapter) -> ModalModel:
     """``model``, called as the host is and on its device."""
-    model.host, model.adapter = adapter.options.root, adapter
-    return model.to(next(model.host.parameters(), model.energy).device)
+    host = adapter.options.root
+    if (device := next(host.parameters(), model.energy).device) != model.energy.device:
+        # Its basis and law are shared with models that stay where they are.
+        model = copy.deepcopy(model, {id(adapter): adapter, id(host): host})
+    model.host, model.adapter = host, adapter
+    return model.to(device)
 
 
 def with_encoder(found: DirectFit, adapter: Adapter) -> ModalModel:

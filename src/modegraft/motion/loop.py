@@ -168,10 +168,10 @@ class ClosedLoop(Motion):
 
         for first in range(0, max(count, 1), length):
             block = run(forced if inside else limited, first)
-            within = (self.size(block) <= self.radius)[..., 0]
-            if inside and not within.all():
+            within = bool((self.size(block) <= self.radius).all())
+            if inside and not within:
                 block = run(limited, first)
-            inside, state = bool(within.all()), block[:, -1]
+            inside, state = within, block[:, -1]
             parts.keep(excess[0])
             yield block
 

@@ -101,6 +101,8 @@ class SiteLoop(FrameLoop):
             bool(link.fluent),
         )
 
+        run = partial(link.predict, step=parts.bottleneck.step) if fluent else link.respond
+
         def forced(state: Tensor, held: Tensor, index: int) -> Tensor:
             frame, earlier = state[:, :entries], state[:, entries:].reshape(-1, *latent.frame)
             fresh = index % interval == 0
@@ -121,10 +123,7 @@ class SiteLoop(FrameLoop):
                 output = basis.standardize(output) if fluent else output.flatten(1)
             else:
                 output, seen = through_site(
-                    module,
-                    self.before,
-                    partial(link.run, basis, frame, parts.bottleneck.step),
-                    advanced,
+                    module, self.before, partial(run, basis, frame), advanced
                 )
             return torch.cat([output.double(), seen[0].flatten(1).double()], dim=1)
 

@@ -113,7 +113,7 @@ def rebuilt(layout: Layout, tensors: Tensors, host: nn.Module | None, processor:
     for name, weight in model.named_parameters():
         weight.requires_grad_(name not in layout["frozen"])
     if adapter is not None:
-        with_signature(model, adapter)
+        model = with_signature(model, adapter)
     if uses_host:
         _restore_host(model, _under("host.", tensors), extras["host_answer"])
     return model

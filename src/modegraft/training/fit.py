@@ -148,15 +148,11 @@ def train(
     windows = Windows(with_images(most, symmetry) if symmetry else most)
     starts = windows.starts(trials[-1].known + 1)
     batches = windows.draws(starts, _odds(model, windows, starts), size, lengths, seed)
-    with (
-        _quiet(),
-        restoring_modes(model),
-        torch.random.fork_rng([device] * (device.type == "cuda")),
-    ):
+    with _quiet(), restoring_modes(model):
         trainer = _trainer(device, len(lengths), options)
-        torch.manual_seed(seed)
         try:
-            trainer.fit(task.train(), batches)
+            with _seeded(seed, trainer.strategy.root_device):
+                trainer.fit(task.train(), batches)
         except BaseException as error:
             # Lightning answers Ctrl-C by exiting.
             if interrupted := isinstance(error.__context__ or error, KeyboardInterrupt):
@@ -215,15 +211,26 @@ def _cycles(steps: int) -> list[int]:
 
 def _trainer(device: torch.device, steps: int, options: Mapping[str, Any]) -> pl.Trainer:
     bar = [TQDMProgressBar(refresh_rate=50)] if options.get("enable_progress_bar", True) else []
+    stays = device.index is not None and options.get("accelerator") != "cpu"
     defaults: dict[str, Any] = {
         "accelerator": device.type,
-        "devices": 1 if device.index is None else [device.index],
+        "devices": [device.index] if stays else 1,
         "callbacks": bar,
         "logger": False,
         "enable_checkpointing": False,
         "enable_model_summary": False,
     }
     return pl.Trainer(**defaults | dict(options), max_steps=steps, limit_train_batches=steps)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the streams that training draws from, and then give the user theirs back."""
+    gpus = [device.index] * (device.type == "cuda")
+    with torch.random.fork_rng(gpus):
+        for stream in torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus):
+            stream.manual_seed(seed)
+        yield
 
 
 @contextmanager
