@@ -234,7 +234,9 @@ def test_a_moved_model_resumes_its_own_record(kind):
     agree(*(model.forecast(clock(here)[:30], inputs=inputs) for model in (there, here)))
 
 
-@pytest.mark.parametrize("options", [{"form": "free"}, {}, {"form": "reference", "modes": 2, "steps": 0}])
+@pytest.mark.parametrize(
+    "options", [{"form": "free"}, {}, {"form": "reference", "modes": 2, "steps": 0}]
+)
 def test_a_moved_model_reaches_other_points(options):
     values = [burgers(i, TIMES[:12]) for i in range(16)]
     here, points = mg.fit(values, TIMES[:12], coords=X, **options), np.linspace(0.1, 0.9, 40)

@@ -59,7 +59,10 @@ def forecast_rows(name, values, host, own, models):
 def forced_rows(device="cpu"):
     for batch, modes in (1, 8), (16, 16):
         bottleneck, t = mg.ModalBottleneck(4, modes, inputs=2), torch.arange(10_000.0)
-        start, inputs = torch.randn(batch, 1, 4).to(device), torch.randn(batch, len(t), 2).to(device)
+        start, inputs = (
+            torch.randn(batch, 1, 4).to(device),
+            torch.randn(batch, len(t), 2).to(device),
+        )
         gru, head = nn.GRU(2, 2 * modes, batch_first=True), nn.Linear(2 * modes, 4)
         factor = torch.polar(torch.full((modes,), 0.99), torch.rand(modes))
         factor = factor.to(device).requires_grad_()

@@ -6,7 +6,9 @@ from speed_forecast import forced_rows, rollout_rows
 from speed_regularizer import LARGE, SMALL, Operator, step_rows
 
 GPU = "cuda"
-HOSTS = SMALL | LARGE | {"FNO, 64 wide, 32 x 128 x 128 points": partial(Operator, 64, 32, (128, 128))}
+HOSTS = (
+    SMALL | LARGE | {"FNO, 64 wide, 32 x 128 x 128 points": partial(Operator, 64, 32, (128, 128))}
+)
 
 
 def rows():

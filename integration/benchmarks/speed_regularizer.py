@@ -9,14 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import median
 from threading import Barrier, Lock
 
 import pytorch_lightning as pl
 import torch
-from deeptime.basis import Identity, Monomials
-from deeptime.decomposition import EDMD
-from kooplearn.linear_model import Ridge
 from neuralop.models import FNO
 from timing import in_turns, row
 from torch import nn
@@ -25,9 +21,6 @@ from torchdyn.core import NeuralODE
 import modegraft as mg
 from modegraft.experiments.comparison import mlp, random_windows
 from modegraft.experiments.systems import two_tone
-from modegraft.observability.koopman import Modes
-from modegraft.observability.replay import CAPACITY, ReplayBuffer
-from modegraft.observability.sampling import PAIRS_PER_FEED
 
 STEPS = 600
 FORMS = {
