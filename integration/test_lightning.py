@@ -69,7 +69,7 @@ def run(module, namespace=pl, checkpoint=None, scaler=False, **options):
 
 
 def same_weights(first, second):
-    return all(map(torch.equal, first.parameters(), second.parameters()))
+    return all(map(torch.equal, first.parameters(), second.parameters(), strict=True))
 
 
 SETTINGS = {

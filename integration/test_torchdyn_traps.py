@@ -108,7 +108,7 @@ def test_gradients_add_up_and_nothing_else_changes(make, sensitivity):
     penalty = run("autograd", False, True)[0]
     assert (total - own - penalty).norm() < 1e-3 * penalty.norm()
     assert after[0] == evaluations
-    assert all(map(torch.equal, after[1], buffers))
+    assert all(map(torch.equal, after[1], buffers, strict=True))
 
 
 def test_a_second_solve_leaves_the_first_its_own_control():

@@ -74,6 +74,31 @@ def test_a_strangers_method_gets_a_built_in_adapter(install):
     assert (adapter.host, word) == (gru, "again")
 
 
+def test_annotations_may_name_what_only_a_type_checker_imports(install):
+    install(
+        """
+        import modegraft as mg
+
+        def echo(adapter: Unimported, *, word: Unimported = "hello"):
+            return word
+
+        @mg.hookimpl
+        def modegraft_methods():
+            return {"echo": echo}
+        """
+    )
+    assert mg.attach(nn.GRU(2, 3), "echo", word="again") == "again"
+    assert mg.GraftCallback("echo").method == "echo"
+
+    class Step(nn.Linear):
+        def forward(self, state: Unimported):  # noqa: F821
+            return super().forward(state)
+
+    t = torch.arange(40.0)
+    values = torch.stack([torch.cos(0.3 * t), torch.sin(0.3 * t)], 1)
+    torch.testing.assert_close(mg.wrap(Step(2, 2), values, t)(state=values[:1]), values[1:2])
+
+
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_broken_plugin_is_named_and_skipped(install, fault):
     install(BROKEN[fault])

@@ -1,6 +1,5 @@
 """The three ways in: ``attach``, ``wrap`` and ``fit``."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from modegraft.graft import Graft
 from modegraft.latents import Transition
 from modegraft.model import ModalModel
 from modegraft.registry import registry
+from modegraft.signatures import signature_of
 from modegraft.training.choose import Form
 
 
@@ -44,7 +44,7 @@ def attach(
     """
     factory = registry().method(method)
     options = {name: value for name, value in options.items() if value is not None}
-    signature = inspect.signature(factory)
+    signature = signature_of(factory)
     try:
         signature.bind(None, **options)
     except TypeError as error:
@@ -150,7 +150,7 @@ def fit(
 
 def _refuse(function: Callable[..., Any], unknown: dict[str, Any]) -> None:
     if unknown:
-        known = ", ".join(list(inspect.signature(function).parameters)[:-1])
+        known = ", ".join(list(signature_of(function).parameters)[:-1])
         raise InputError(f"{function.__name__} has no option {min(unknown)!r}. It takes: {known}.")
 
 

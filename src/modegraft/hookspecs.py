@@ -11,7 +11,7 @@ from modegraft.adapter import Adapter, AdapterOptions
 hookspec = pluggy.HookspecMarker("modegraft")
 hookimpl = pluggy.HookimplMarker("modegraft")
 
-Factory = Callable[..., Any]
+type Factory = Callable[..., Any]
 
 
 @hookspec(firstresult=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modegraft.errors import InputError
 
-Transition = Callable[[Tensor], Tensor]
+type Transition = Callable[[Tensor], Tensor]
 
 FIELD_POINTS = 64
 

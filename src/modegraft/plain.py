@@ -1,6 +1,5 @@
 """Wrap a module of the user's own that maps a frame to the next."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from modegraft.adapter import Adapter, Rollout
 from modegraft.errors import InputError
+from modegraft.signatures import signature_of
 from modegraft.taps import evaluating
 
 PROBE_BATCH = 3
@@ -22,7 +22,7 @@ class PlainAdapter(Adapter):
 
     def call(self, rollout: Rollout, *args: Any, **kwargs: Any) -> Any:
         # Other keywords pass, since neuraloperator's Trainer hands a model the whole sample.
-        named = inspect.signature(self.options.root.forward).parameters
+        named = signature_of(self.options.root.forward).parameters
         first, *others = [*named] or ["x"]
         if len(args) > 1 or any(kwargs.get(name) is not None for name in others):
             raise InputError(

@@ -15,7 +15,7 @@ from modegraft.data.lattice import Lattice
 from modegraft.errors import InputError, check_size
 from modegraft.modal.basis import Basis, interpolate
 
-Decoder = Callable[[Tensor], Tensor]
+type Decoder = Callable[[Tensor], Tensor]
 """Features ``(batch, time, any)`` to frames ``(batch, time, *frame)`` in the data's units."""
 
 

@@ -12,9 +12,9 @@ from torch import nn
 from modegraft.errors import InputError
 from modegraft.latents import Latents
 
-Listener = Callable[[tuple[Any, ...], dict[str, Any], Any], None]
+type Listener = Callable[[tuple[Any, ...], dict[str, Any], Any], None]
 
-_OPEN: WeakSet["Tap"] = WeakSet()
+_OPEN: WeakSet[Tap] = WeakSet()
 
 
 class Tap:
@@ -34,7 +34,7 @@ class Tap:
         host: nn.Module,
         root: nn.Module,
         sink: Callable[[Latents], None],
-        trunk: "Tap | None" = None,
+        trunk: Tap | None = None,
     ) -> None:
         others = [tap for tap in _OPEN if tap.method == method]
         if any(tap.host is host or (tap.root is root and trunk is None) for tap in others):
@@ -49,7 +49,7 @@ class Tap:
         _OPEN.add(self)
 
     @staticmethod
-    def on(host: nn.Module) -> list["Tap"]:
+    def on(host: nn.Module) -> list[Tap]:
         """The open taps on ``host``."""
         return [tap for tap in _OPEN if tap.host is host]
 
@@ -58,7 +58,7 @@ class Tap:
         """Whether a forward pass made now is recorded."""
         return not self._paused and self.host.training and torch.is_grad_enabled()
 
-    def branch(self, host: nn.Module, source: str) -> "Tap":
+    def branch(self, host: nn.Module, source: str) -> Tap:
         """A tap on one of several hosts. It marks what it emits, and closes with this one."""
         tap = Tap(
             self.method, host, self.root, lambda one: self._sink(replace(one, source=source)), self

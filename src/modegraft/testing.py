@@ -39,7 +39,9 @@ def check_adapter(
         _require(graft.penalty().ndim == 0, "the penalty is not 0-d")
         _require(torch.equal(torch.get_rng_state(), stream), "the penalty drew random numbers")
         # A GPU adds a gradient's terms up in a different order each time.
-        change = _norm(map(torch.sub, _gradient(again.abs().square().sum(), model), own))
+        change = _norm(
+            map(torch.sub, _gradient(again.abs().square().sum(), model), own, strict=True)
+        )
         _require(change <= 1e-5 * _norm(own), "the penalty changed the model's own gradient")
         _check_gradient(model, forward, graft, tolerance)
         with restoring_modes(model):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Columns = dict[str, list[float]]
+type Columns = dict[str, list[float]]
 """``horizon``, and the error of each forecaster there."""
 
 

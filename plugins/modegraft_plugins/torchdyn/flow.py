@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 MAX_SUBSTEPS = 64
 
-Held = list[tuple[nn.Module, str, Any]]
+type Held = list[tuple[nn.Module, str, Any]]
 """What a solve leaves on the field's layers: a layer, an attribute and its value."""
 
 

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from modegraft_plugins.torchdyn.flow import Flow, Held
 
-Streams = list[tuple[torch.Generator, Tensor]]
+type Streams = list[tuple[torch.Generator, Tensor]]
 
 
 def random_streams(field: nn.Module) -> Streams:

@@ -1,7 +1,5 @@
 """The data as a closed loop sees it, in which one frame is the whole state."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Find a local law in fields: choose terms by regression, then fit them to rollouts."""
 
-from __future__ import annotations
-
 import math
 
 import torch

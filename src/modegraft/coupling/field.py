@@ -1,7 +1,5 @@
 """A local law as a step of standardized frames, with walls and units taken care of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,7 +9,7 @@ from modegraft.coupling.local import Law, LawStep
 from modegraft.data.lattice import Lattice, Mirror
 from modegraft.modal.precision import Precise
 
-Transform = Callable[[Tensor], Tensor]
+type Transform = Callable[[Tensor], Tensor]
 
 
 class Periodic(Precise):

@@ -1,7 +1,5 @@
 """Find a state that the features show only in part, and a polynomial step for it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

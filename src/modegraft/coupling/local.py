@@ -1,7 +1,5 @@
 """A local law on a periodic grid, and its step in Fourier space."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-Solver = Callable[[float], Tensor]
+type Solver = Callable[[float], Tensor]
 """A damping to the step that it gives."""
 
 FLOOR = 1e-14

@@ -1,7 +1,5 @@
 """A polynomial step of a few amplitudes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement

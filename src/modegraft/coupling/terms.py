@@ -1,7 +1,5 @@
 """The terms of a local law: derivatives of products of fields, on a periodic grid."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +10,7 @@ from torch import Tensor, fft
 
 from modegraft.modal.precision import Precise
 
-Spectral = Callable[[Tensor, Tensor], Tensor]
+type Spectral = Callable[[Tensor, Tensor], Tensor]
 """From a state ``(batch, channels, *spectrum)`` and inputs ``(batch, inputs)``, to spectra."""
 
 

@@ -1,7 +1,5 @@
 """Choose a polynomial step for features that show the whole state."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

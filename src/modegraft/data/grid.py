@@ -1,7 +1,5 @@
 """Where the entries of a frame lie, and how much of the domain each stands for."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """How the user's data was given, so that results come back in the same form."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike

@@ -1,7 +1,5 @@
 """Evenly spaced points: frames as fields on them, continued past their ends, or resampled."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """All frames as the rows of one matrix, which may be far larger than memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple

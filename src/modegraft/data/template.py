@@ -17,7 +17,7 @@ from torch import Tensor
 from modegraft.data.arrays import as_coords
 from modegraft.errors import InputError, check_installed
 
-Template = dict[str, Any]
+type Template = dict[str, Any]
 
 
 def is_instance(given: Any, module: str, name: str) -> bool:

@@ -1,7 +1,5 @@
 """Turn the user's values, times and inputs into checked trajectories."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Hold part of the data out, and cut trajectories into windows to train and judge on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -43,7 +43,7 @@ COLUMNS = {
     "seconds": "seconds",
 }
 
-Result = dict[str, Any]
+type Result = dict[str, Any]
 
 
 def reproduce(folder: Path, seeds: int, effort: float) -> str:

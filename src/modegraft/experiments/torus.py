@@ -30,7 +30,7 @@ FORMS: dict[str, dict[str, Any]] = {
     "reference": {"form": "reference", "modes": K, "samples": K},
     "default": {},
 }
-Run = dict[str, Tensor]
+type Run = dict[str, Tensor]
 
 
 class CircleModel(nn.Module):

@@ -21,7 +21,7 @@ NOT_OBSERVED = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--"}
 COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # Not a spreadsheet's error, such as #DIV/0!.
 NUMBER_OR_DATE = re.compile(r"[-+−(]?[.,]?\d[^a-zA-Z]*([eE][-+]?\d+|T[\d:.+Z-]+)?")
 
-Rows = dict[int, list[str]]
+type Rows = dict[int, list[str]]
 
 
 class Sheet:

@@ -11,7 +11,7 @@ from modegraft.errors import InputError
 from modegraft.files.places import PLACE_NAMES, add_places
 from modegraft.files.recording import Choices, Recording, check_known, leaf, listed
 
-Arrays = dict[str, Any]
+type Arrays = dict[str, Any]
 
 
 def from_variables(arrays: Arrays, choices: Choices) -> Recording:

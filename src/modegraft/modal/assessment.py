@@ -32,7 +32,7 @@ class Assessment:
     reach: Tensor | float = math.inf
 
     @staticmethod
-    def unknown(count: int) -> "Assessment":
+    def unknown(count: int) -> Assessment:
         """For modes that nothing can be said of."""
         errors = torch.full((count,), complex(math.nan, math.nan), dtype=torch.cdouble)
         return Assessment(errors, ["not assessed"] * count)

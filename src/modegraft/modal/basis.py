@@ -1,7 +1,5 @@
 """The spatial basis: frames to a few coefficients and back."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Modes as fitted to feature sequences."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

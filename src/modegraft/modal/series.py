@@ -1,7 +1,5 @@
 """Feature sequences of unequal length, padded into one array."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

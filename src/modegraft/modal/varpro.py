@@ -1,7 +1,5 @@
 """Variable projection: Levenberg-Marquardt on the poles, with the shapes solved for exactly."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property

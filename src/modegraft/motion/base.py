@@ -1,7 +1,5 @@
 """What every kind of motion offers a model, and what it is lent in return."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Modes driven by a forcing that depends on the state, within a limit on the energy."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 
@@ -15,7 +13,7 @@ from modegraft.modal.bottleneck import ModalBottleneck
 from modegraft.modal.poles import growth, held_response
 from modegraft.motion.base import Motion, Parts, Start
 
-Step = Callable[[Tensor, Tensor, int], Tensor]
+type Step = Callable[[Tensor, Tensor, int], Tensor]
 """A state ``(batch, size)``, standardized inputs ``(batch, channels)`` and the step's number."""
 
 ON_GRID = 1e-3

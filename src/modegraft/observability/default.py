@@ -49,7 +49,7 @@ class DefaultForm:
     quiet: int = 0
 
     def review(
-        self, passes: Sequence[Latents], early: float, subspace: "Subspace", sampler: Sampler
+        self, passes: Sequence[Latents], early: float, subspace: Subspace, sampler: Sampler
     ) -> None:
         """Decide which terms apply until the next review, and along which axes."""
         self.quiet, self.slack = (self.quiet + 1) * self.slack, False
@@ -76,7 +76,7 @@ class DefaultForm:
         passes: Sequence[Latents],
         schedule: Schedule,
         data: DataModes,
-        subspace: "Subspace",
+        subspace: Subspace,
         ranks: Ranks,
     ) -> Tensor | None:
         """The weighted sum of the terms that apply to this step, if any does."""
@@ -126,7 +126,7 @@ class DefaultForm:
         return min(self.size, 1.0) * spread(variances / self.size, 1.0)
 
     def _find_axes(
-        self, runs: Sequence[Run], subspace: "Subspace", sampler: Sampler
+        self, runs: Sequence[Run], subspace: Subspace, sampler: Sampler
     ) -> tuple[int, float]:
         """Returns how many states were drawn, and their largest principal variance."""
         table = subspace.features(sampler.rows(runs))

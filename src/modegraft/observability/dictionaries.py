@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modegraft.errors import InputError
 
-Dictionary = str | Callable[[Tensor], Tensor]
+type Dictionary = str | Callable[[Tensor], Tensor]
 """A name, or a torch function from float64 states ``(rows, dim)`` to ``(rows, features)``."""
 
 FIXED = "linear", "polynomial"

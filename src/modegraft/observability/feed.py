@@ -58,7 +58,7 @@ class FeedGuard:
         return vars(self) | {"form": dict(vars(self.form))}
 
     @staticmethod
-    def restored(state: dict[str, Any]) -> "FeedGuard":
+    def restored(state: dict[str, Any]) -> FeedGuard:
         """The inverse of ``state_dict``."""
         return replace(FeedGuard(**state), form=DefaultForm(**state.get("form", {})))
 

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 
 from modegraft.observability.koopman import Modes
 
-Function = Callable[[Tensor], Tensor]
+type Function = Callable[[Tensor], Tensor]
 """Maps points ``(points, dim)``, or several copies of them in turn, to a value for each row."""
 
 THRESHOLD = 0.1

@@ -1,7 +1,5 @@
 """The processes that train one model together, each on its share of the batch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

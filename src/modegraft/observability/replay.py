@@ -40,7 +40,7 @@ class Moments(NamedTuple):
     scatter: Tensor
 
     @classmethod
-    def of(cls, dictionary: Dictionary, pairs: Pairs, anchors: Tensor) -> "Moments":
+    def of(cls, dictionary: Dictionary, pairs: Pairs, anchors: Tensor) -> Moments:
         """The moments of the pairs whose features are finite."""
         now, later = lifted(dictionary, pairs, anchors)
         means = [features.sum(0) / max(len(now), 1) for features in (now, later)]
@@ -48,7 +48,7 @@ class Moments(NamedTuple):
         return cls(len(now), torch.cat(means), torch.cat([now.T @ now, now.T @ later], dim=1))
 
     @classmethod
-    def pooled(cls, parts: Sequence["Moments"]) -> "Moments":
+    def pooled(cls, parts: Sequence[Moments]) -> Moments:
         """The moments of all the parts' pairs together."""
         means = torch.stack([part.mean for part in parts])
         counts = means.new_tensor([part.pairs for part in parts])

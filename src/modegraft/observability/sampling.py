@@ -24,7 +24,7 @@ class Run(NamedTuple):
     times: Tensor | None = None
 
     @classmethod
-    def of(cls, latents: Latents, states: Tensor | None = None) -> "Run":
+    def of(cls, latents: Latents, states: Tensor | None = None) -> Run:
         """A pass's states, or others laid out like them that are one unit of time apart."""
         if states is None:
             return cls(latents.vectors(latents.states), len(latents.states), latents.times)

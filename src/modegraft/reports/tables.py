@@ -16,14 +16,18 @@ FORMULA = "=", "+", "-", "@"
 def readable(modes: DataFrame) -> DataFrame:
     """``modes()`` as text, each figure with its 95% interval and the digits that this supports."""
     unit = frequency_unit(modes.attrs.get("time_unit", ""))
-    columns = {f"frequency ({unit})": map(_with_interval, modes.frequency, modes.frequency_error)}
+    columns = {
+        f"frequency ({unit})": map(
+            _with_interval, modes.frequency, modes.frequency_error, strict=True
+        )
+    }
     if unit == "Hz" and modes.frequency.max() < 0.01:
         columns["period"] = map(_period, modes.frequency)
     columns |= {
         "damping (%)": map(
-            _with_interval, 100 * modes.damping_ratio, 100 * modes.damping_ratio_error
+            _with_interval, 100 * modes.damping_ratio, 100 * modes.damping_ratio_error, strict=True
         ),
-        "decay rate": map(_with_interval, modes.decay_rate, modes.decay_rate_error),
+        "decay rate": map(_with_interval, modes.decay_rate, modes.decay_rate_error, strict=True),
         "energy (%)": map("{:.3g}".format, 100 * modes.energy),
     }
     table = DataFrame({name: list(cells) for name, cells in columns.items()}, modes.index)

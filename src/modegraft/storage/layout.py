@@ -31,8 +31,8 @@ from modegraft.registry import registry
 from modegraft.taps import evaluating
 from modegraft.verdict import Verdict
 
-Layout = dict[str, Any]
-Tensors = dict[str, Tensor]
+type Layout = dict[str, Any]
+type Tensors = dict[str, Tensor]
 
 LOOPS = {AmplitudeLoop: "amplitudes", HiddenLoop: "hidden", FieldLoop: "field", SiteLoop: "site"}
 

@@ -1,7 +1,6 @@
 """Add a method's penalty to ordinary Lightning training."""
 
 import ast
-import inspect
 import math
 import warnings
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from modegraft.api import attach
 from modegraft.errors import InputError, ModegraftWarning
 from modegraft.graft import Graft
 from modegraft.registry import registry
+from modegraft.signatures import signature_of
 from modegraft.taps import patched
 
 # A trainer takes a callback outside a list only if it derives from that trainer's own base.
@@ -52,7 +52,7 @@ class GraftCallback(pl.Callback, _Twin):
             raise InputError(f"report is {report!r}. Pass a file in a folder that exists.")
         self.method, self.report, self.options = method, report, options
         self.graft: Graft | None = None
-        self._takes = set(inspect.signature(registry().method(method)).parameters)
+        self._takes = set(signature_of(registry().method(method)).parameters)
         self._resumed: dict[str, Any] | None = None
         self._undo = ExitStack()
         self._logged = False

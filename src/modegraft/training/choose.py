@@ -1,7 +1,5 @@
 """Build the form that was asked for, or the cheapest that does as well on held-out data."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The errors of forecasts on held-out windows, by horizon."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -98,7 +96,7 @@ class Trial:
     def _relative(self, forecast: Callable[[Batch], Tensor]) -> Tensor:
         basis, sums = self.basis, torch.zeros(2, 1, dtype=torch.float64)
         size = max(MAX_VALUES // self.batch.frames[0].numel(), 1)
-        for batch in map(Batch, *(part.split(size) for part in self.batch)):
+        for batch in map(Batch, *(part.split(size) for part in self.batch), strict=True):
             target = basis.standardize(batch.frames[:, self.known :].to(basis.mean.device))
             miss = basis.standardize(forecast(batch).to(target.device)) - target
             both = miss, target.masked_fill_(miss.isnan(), 0)

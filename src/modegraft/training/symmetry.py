@@ -16,7 +16,7 @@ from modegraft.model import ModalModel
 from modegraft.motion.field import FieldLoop
 from modegraft.taps import evaluating
 
-Symmetry = Callable[[Tensor], Tensor]
+type Symmetry = Callable[[Tensor], Tensor]
 """Frames ``(time, *frame)`` to their images."""
 
 VALUES = 20_000
