@@ -95,3 +95,31 @@ def test_modes_made_of_noise_do_not_discredit_a_resonance():
     values, force = duffing(1)
     table = mg.fit(values, 0.2 * np.arange(1200), inputs=force, form="free").modes()
     assert table.trusted[table.energy.idxmax()]
+
+
+@pytest.mark.parametrize("seed", [2, 22, 29])
+def test_distortion_is_not_taken_for_sharp_modes(seed):
+    (values, force), (truth, new_force) = duffing(seed), duffing(seed + 100)
+    t = 0.2 * np.arange(1200)
+    model = mg.fit(values, t, inputs=force, form="free")
+    assert (model.modes().query("trusted").damping_ratio > 0.05).all()
+    assert error(model.forecast(t, truth[:1], inputs=new_force), truth) < 0.65
+
+
+@pytest.mark.parametrize("level", [0.01, 0.1])
+@pytest.mark.parametrize("kind", ["noise", "sweep", "late noise", "blow", "late blow", "step"])
+def test_close_modes_are_found_under_any_excitation(kind, level):
+    rng, frame = np.random.default_rng(3), np.arange(1200)
+    t, speeds = 0.2 * frame, [1.42, 1.5, 1.59]
+    force = {
+        "noise": rng.normal(size=1200),
+        "sweep": signal.chirp(t, 0.5, t[-1], 0.05),
+        "late noise": rng.normal(size=1200) * (frame > 600),
+        "blow": 1.0 * (frame == 5),
+        "late blow": 1.0 * (frame == 590),
+        "step": 1.0 * (frame >= 5),
+    }[kind]
+    values = sum(signal.lsim(([1], [1, 0.03, w * w]), force, t, interp=False)[1] for w in speeds)
+    values += level * values.std() * rng.normal(size=1200)
+    table = mg.fit(values, t, inputs=force, form="free").modes()
+    assert 2 * np.pi * table.frequency.to_numpy() == pytest.approx(speeds, abs=0.01)

@@ -94,14 +94,18 @@ def _glitches(rows: Tensor, complete: Rows | None) -> Tensor:
 def _check_excitation(data: Trajectories) -> None:
     """Raise for an input that is one sinusoid or a ramp, which shows the response at one pole."""
     mean, spread = data.input_units
-    lag = max(min(map(len, data.inputs)) // 23, 1)
-    if min(map(len, data.inputs)) < 8:
+    if (shortest := min(map(len, data.inputs))) < 8:
         return
-    windows = torch.cat([((f - mean) / spread).unfold(0, 3 * lag + 1, 1) for f in data.inputs])
-    windows = windows[..., ::lag].transpose(0, 1)
-    power = torch.linalg.svdvals(windows - windows.mean(1, keepdim=True))
-    if (plain := power[:, 2] < 1e-5 * power[:, 0]).any():
+    plain = torch.ones_like(mean, dtype=torch.bool)
+    # The long lag tells slow sinusoids apart. The short one sees a blow or step near the start.
+    for lag in {1, max(shortest // 23, 1)}:
+        windows = torch.cat([((f - mean) / spread).unfold(0, 3 * lag + 1, 1) for f in data.inputs])
+        windows = windows[..., ::lag].transpose(0, 1)
+        power = torch.linalg.svdvals(windows - windows.mean(1, keepdim=True))
+        plain &= power[:, 2] < 1e-5 * power[:, 0]
+    if plain.any():
         raise InputError(
-            f"Channel {int(plain.int().argmax())} of inputs is a single sinusoid or a ramp, which "
-            "cannot show how the system answers any other input. Record a step, a sweep or noise."
+            f"Channel {int(plain.int().argmax())} of inputs is a single sinusoid or a ramp, or "
+            "changes only in the first or last frames. That cannot show how the system answers "
+            "any other input. Record a blow, a step, a sweep or noise, with a few frames before it."
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from modegraft.errors import InputError
 from modegraft.modal.assessment import FALSE_ALARMS, assess, chance_gain
+from modegraft.modal.distortion import without_distortion
 from modegraft.modal.drift import MIN_MEMORY, noise_memory
 from modegraft.modal.growth import grows, refuse_growth
 from modegraft.modal.merging import merged
@@ -60,6 +61,7 @@ def identify(series: Series, count: int | None = None) -> Fit:
     stable = refine(series, replace(fit.modes, poles=mirrored), STABLE)
     refuse_growth(fit, stable)
     fit = merged(refine(series, _pruned(stable, STABLE).modes, STABLE))
+    fit = without_distortion(fit)
     if len(series.values) >= MANY_SEQUENCES:
         fit = _without_guesses(fit)
     while count is not None and len(fit.modes) > count:
@@ -258,5 +260,6 @@ def _limits(fit: Fit) -> Tensor:
 def _crowded(fit: Fit) -> Tensor:
     """Which modes' poles the record can hardly tell from another's."""
     poles = fit.modes.poles
-    width = poles.real.abs() + math.pi / fit.series.span
+    # Inputs may excite only a part of the record.
+    width = poles.real.abs() + (math.tau if len(fit.modes.gains) else math.pi) / fit.series.span
     return ((poles - poles[:, None]).abs() < width + width[:, None]).sum(1) > 1
