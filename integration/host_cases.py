@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from unittest.mock import patch
 
 import pytorch_lightning as pl
 import torch
@@ -119,18 +118,6 @@ def uno():
     return models.UNO(1, 1, 4, 4, 4, n_layers=2, horizontal_skips_map={}, **layers)
 
 
-def local_no():
-    if hasattr(models, "LocalNO"):
-        return fno("LocalNO", (4, 4), default_in_shape=(8, 8))()
-    # It imports two names that torch-harmonics 0.9 lacks. Only its DISCO layers use them.
-    with (
-        patch("torch_harmonics.quadrature._precompute_grid", None, create=True),
-        patch("torch_harmonics.filter_basis.MorletFilterBasis", None, create=True),
-    ):
-        from neuralop.models.local_no import LocalNO
-    return LocalNO((4, 4), 1, 1, 4, (8, 8), n_layers=1, disco_layers=False)
-
-
 def codano():
     lists = {
         "n_heads": [1],
@@ -224,7 +211,7 @@ HOSTS = {
         wrap={"coords": MESH.flatten(0, 1)},
     ),
     "SFNO": operator(fno("SFNO", (4, 8)), (1, 6, 12)),
-    "LocalNO": operator(local_no, (1, 8, 8)),
+    "LocalNO": operator(fno("LocalNO", (4, 4), default_in_shape=(8, 8)), (1, 8, 8)),
     "UQNO": Host(lambda: models.UQNO(fno()(), fno()()), (1, 8), lambda model, x: sum(model(x))),
     "Domain padding": operator(fno(domain_padding=0.25)),
     "Complex data": operator(fno(complex_data=True), dtype=torch.cfloat),
