@@ -1,6 +1,5 @@
 """Train a ``ModalModel`` and its host on Lightning."""
 
-import inspect
 import logging
 import math
 import warnings
@@ -24,6 +23,7 @@ from modegraft.modal.basis import NetworkBasis
 from modegraft.model import ModalModel
 from modegraft.motion.free import ENCODER_FRAMES
 from modegraft.motion.site import SiteLoop
+from modegraft.signatures import signature_of
 from modegraft.taps import evaluating, restoring_modes
 from modegraft.training.errors import HORIZON, Trial, mean_score, start_of
 from modegraft.training.symmetry import Symmetry, with_images
@@ -169,7 +169,7 @@ def train(
 
 def check_trainer(options: Mapping[str, Any]) -> None:
     """Raise for an argument that the Trainer does not take, or that ``steps`` sets."""
-    allowed = set(inspect.signature(pl.Trainer).parameters) - {"max_steps", "limit_train_batches"}
+    allowed = set(signature_of(pl.Trainer).parameters) - {"max_steps", "limit_train_batches"}
     if unknown := sorted(set(options) - allowed):
         raise InputError(
             f"trainer has {unknown}. Pass the Trainer's arguments, and steps= for its length."
